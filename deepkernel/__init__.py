@@ -1,0 +1,34 @@
+"""Deep learning with kernels: deep RKHMs and Perron–Frobenius norms, in JAX."""
+
+from . import algebras, kernels, layers, losses, regularizers, training
+from .checks import NumericalError
+from .layers import LayerSpec
+from .models import DeepRKHM, Predictor
+from .objective import Objective
+from .parameters import frozen, partition, positive, replace
+from .perron_frobenius import pf_norm
+from .serialization import ModelFileError, load, save
+from .training import fit
+
+__all__ = [
+    "DeepRKHM",
+    "LayerSpec",
+    "ModelFileError",
+    "NumericalError",
+    "Objective",
+    "Predictor",
+    "algebras",
+    "fit",
+    "frozen",
+    "kernels",
+    "layers",
+    "load",
+    "losses",
+    "partition",
+    "pf_norm",
+    "positive",
+    "regularizers",
+    "replace",
+    "save",
+    "training",
+]

@@ -1,0 +1,233 @@
+"""C*-algebras of `d×d` matrices, each stored in its own compact coordinates.
+
+Every method also takes leading batch axes.
+"""
+
+import abc
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Inexact
+
+from . import linalg
+from .checks import as_inexact, require_count
+
+__all__ = ["Algebra", "BlockDiagonal", "Circulant", "Diagonal", "Full"]
+
+
+class Algebra(eqx.Module):
+    """A set of matrices closed under sums, products and the adjoint, containing the identity.
+
+    A subclass passes `dim` and `dtype` to this constructor and defines `shape`, `project` and
+    `embed`. It overrides `_mul`, `_adjoint` and `_norm` where it has a faster way.
+    """
+
+    dim: int = eqx.field(static=True)
+    dtype_name: str = eqx.field(static=True)
+
+    def __init__(self, dim: Any, dtype: Any = float) -> None:
+        require_count(dim, "The size of an algebra's matrices")
+        self.dim = int(dim)
+        # Python's float and complex follow JAX's default precision, whatever it is at each use.
+        self.dtype_name = (
+            dtype.__name__ if dtype is float or dtype is complex else np.dtype(dtype).name
+        )
+        if self.dtype_name not in (
+            "float",
+            "float32",
+            "float64",
+            "complex",
+            "complex64",
+            "complex128",
+        ):
+            raise ValueError(f"An algebra's dtype must be float or complex; got {self.dtype_name}.")
+
+    @property
+    def dtype(self) -> np.dtype:
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(self.dtype_name))
+        if self.dtype_name not in ("float", "complex", dtype.name):
+            raise ValueError(
+                f"dtype={self.dtype_name} needs jax_enable_x64. Enable it, or use {dtype}."
+            )
+        return dtype
+
+    @property
+    def is_complex(self) -> bool:
+        return self.dtype_name.startswith("complex")
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one element's coordinates."""
+
+    @abc.abstractmethod
+    def project(self, matrix: Inexact[Array, "... d d"]) -> Inexact[Array, "..."]:
+        """`from_matrix`, with no check and no cast."""
+
+    @abc.abstractmethod
+    def embed(self, a: Inexact[Array, "..."]) -> Inexact[Array, "... d d"]:
+        """`to_matrix`, with no check."""
+
+    def from_matrix(self, matrix: ArrayLike | Sequence[Any]) -> Inexact[Array, "..."]:
+        """Coordinates of the element nearest to `matrix` in the Frobenius norm."""
+        matrix = as_inexact(matrix)
+        if matrix.shape[-2:] != (self.dim, self.dim):
+            raise ValueError(
+                f"{type(self).__name__} holds {self.dim}×{self.dim} matrices; "
+                f"got shape {matrix.shape}."
+            )
+        if jnp.iscomplexobj(matrix) and not self.is_complex:
+            raise ValueError("A complex matrix needs a complex algebra: pass dtype=complex.")
+        return self.project(matrix.astype(self.dtype))
+
+    def to_matrix(self, a: ArrayLike) -> Inexact[Array, "... d d"]:
+        return self.embed(self._coordinates(a))
+
+    def mul(self, a: ArrayLike, b: ArrayLike) -> Inexact[Array, "..."]:
+        return self._mul(*jnp.broadcast_arrays(self._coordinates(a), self._coordinates(b)))
+
+    def adjoint(self, a: ArrayLike) -> Inexact[Array, "..."]:
+        return self._adjoint(self._coordinates(a))
+
+    def norm(self, a: ArrayLike) -> Float[Array, "..."]:
+        """The operator norm."""
+        return self._norm(self._coordinates(a))
+
+    def _mul(self, a: Array, b: Array) -> Array:
+        return self.project(linalg.matmul(self.embed(a), self.embed(b)))
+
+    def _adjoint(self, a: Array) -> Array:
+        return self.project(linalg.adjoint(self.embed(a)))
+
+    def _norm(self, a: Array) -> Array:
+        return linalg.operator_norm(self.embed(a))
+
+    def _coordinates(self, a: ArrayLike) -> Array:
+        a = as_inexact(a)
+        if a.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(
+                f"Coordinates in this {type(self).__name__} have shape {self.shape}; got "
+                f"{a.shape}. from_matrix turns a matrix into coordinates."
+            )
+        return a
+
+
+class Full(Algebra):
+    """All matrices. The coordinates are the matrix."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.dim, self.dim)
+
+    def project(self, matrix: Array) -> Array:
+        return matrix
+
+    def embed(self, a: Array) -> Array:
+        return a
+
+
+class Diagonal(Algebra):
+    """Diagonal matrices. The coordinates are the diagonal."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.dim,)
+
+    def project(self, matrix: Array) -> Array:
+        return jnp.diagonal(matrix, axis1=-2, axis2=-1)
+
+    def embed(self, a: Array) -> Array:
+        return jnp.vectorize(jnp.diag, signature="(d)->(d,d)")(a)
+
+    def _mul(self, a: Array, b: Array) -> Array:
+        return a * b
+
+    def _adjoint(self, a: Array) -> Array:
+        return a.conj()
+
+    def _norm(self, a: Array) -> Array:
+        return jnp.abs(a).max(axis=-1)
+
+
+class Circulant(Algebra):
+    """Circulant matrices, whose product is a convolution. The coordinates are the first column."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.dim,)
+
+    def project(self, matrix: Array) -> Array:
+        index = np.arange(self.dim)
+        rows = np.add.outer(index, index) % self.dim
+        return matrix[..., rows, np.broadcast_to(index, rows.shape)].mean(axis=-1)
+
+    def embed(self, a: Array) -> Array:
+        index = np.arange(self.dim)
+        return a[..., np.subtract.outer(index, index) % self.dim]
+
+    def _mul(self, a: Array, b: Array) -> Array:
+        product = jnp.fft.ifft(jnp.fft.fft(a) * jnp.fft.fft(b))
+        return product if jnp.iscomplexobj(a) or jnp.iscomplexobj(b) else product.real
+
+    def _adjoint(self, a: Array) -> Array:
+        return jnp.roll(a[..., ::-1], 1, axis=-1).conj()
+
+    def _norm(self, a: Array) -> Array:
+        return jnp.abs(jnp.fft.fft(a)).max(axis=-1)
+
+
+class BlockDiagonal(Algebra):
+    """Block-diagonal matrices. The coordinates are the blocks in order, each row by row."""
+
+    blocks: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, blocks: Any, dtype: Any = float) -> None:
+        if np.ndim(blocks) != 1 or len(blocks) == 0:
+            raise ValueError(f"blocks must list the blocks' sizes, as in (2, 3); got {blocks!r}.")
+        for size in blocks:
+            require_count(size, "A block's size")
+        self.blocks = tuple(map(int, blocks))
+        super().__init__(sum(self.blocks), dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (sum(size**2 for size in self.blocks),)
+
+    def project(self, matrix: Array) -> Array:
+        return matrix[..., *self._entries()]
+
+    def embed(self, a: Array) -> Array:
+        zeros = jnp.zeros((*a.shape[:-1], self.dim, self.dim), a.dtype)
+        return zeros.at[..., *self._entries()].set(a, unique_indices=True)
+
+    def _mul(self, a: Array, b: Array) -> Array:
+        return _join(list(map(linalg.matmul, self._runs(a), self._runs(b))))
+
+    def _adjoint(self, a: Array) -> Array:
+        return _join([linalg.adjoint(run) for run in self._runs(a)])
+
+    def _norm(self, a: Array) -> Array:
+        norms = [linalg.operator_norm(run) for run in self._runs(a)]
+        return jnp.concatenate(norms, axis=-1).max(axis=-1)
+
+    def _entries(self) -> tuple[np.ndarray, ...]:
+        block_of = np.repeat(np.arange(len(self.blocks)), self.blocks)
+        return np.nonzero(np.equal.outer(block_of, block_of))
+
+    def _runs(self, a: Array) -> Iterator[Inexact[Array, "... count size size"]]:
+        """Neighboring blocks of one size, stacked so that they share one batched operation."""
+        start = 0
+        for size, run in itertools.groupby(self.blocks):
+            count = len(list(run))
+            stop = start + count * size**2
+            yield a[..., start:stop].reshape(*a.shape[:-1], count, size, size)
+            start = stop
+
+
+def _join(runs: list[Array]) -> Array:
+    return jnp.concatenate([jax.lax.collapse(run, run.ndim - 3) for run in runs], axis=-1)

@@ -1,0 +1,112 @@
+"""Checks on values. They raise on the host, and pass over traced values."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, Inexact
+
+
+class NumericalError(ArithmeticError):
+    """A result that the floating-point type cannot resolve."""
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """`value` as a NumPy array, or None while `jit` or `vmap` hides it."""
+    if isinstance(value, Tracer):
+        value = jax.lax.stop_gradient(value)  # a bare `grad` still knows its values
+    return None if is_traced(value) else np.asarray(value)
+
+
+def require_finite(value: Array, message: str) -> Array:
+    """Return `value`, or raise `NumericalError` if it is known to hold NaN or infinity."""
+    known = on_host(value)
+    if known is not None and not np.isfinite(known).all():
+        raise NumericalError(message)
+    return value
+
+
+def require_choice(value: Any, choices: Collection[Any], name: str) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def require_count(value: Any, name: str) -> None:
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+
+
+def as_inexact(values: Any) -> Inexact[Array, "..."]:
+    """A strongly typed float or complex array. Integers become floats, so they cannot wrap."""
+    array = jnp.asarray(values)
+    return array.astype(_working_dtype(array.dtype))
+
+
+def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:
+    """Samples along axis 0, checked and ready to compute with."""
+    return as_inexact(values if is_traced(values) else host_samples(values, name))
+
+
+def host_samples(values: Any, name: str) -> np.ndarray:
+    """Checked samples on the host, in the dtype that JAX will compute in."""
+    given = np.asarray(values)
+    if given.dtype.kind in "OSUMm":
+        raise ValueError(f"{name} must hold numbers, not {given.dtype}. Convert it to floats.")
+    if given.ndim == 0:
+        raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
+    with np.errstate(over="ignore"):
+        cast = given.astype(_working_dtype(given.dtype), copy=False)
+    finite = np.isfinite(cast)
+    if not finite.all():
+        where = np.unravel_index(np.argmin(finite), finite.shape)
+        raise ValueError(
+            f"{name} has the value {given[where]} in row {where[0]}, which is not a finite "
+            f"{cast.dtype}. Drop the row, impute the value or rescale the data."
+        )
+    if (
+        given.size
+        and given.dtype.kind in "iuf"
+        and given.itemsize >= 4
+        and given.dtype != cast.dtype
+    ):
+        _refuse_merged_values(given.reshape(len(given), -1), cast.reshape(len(given), -1), name)
+    return cast
+
+
+def _working_dtype(dtype: Any) -> np.dtype:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.result_type(float)
+    return jax.dtypes.canonicalize_dtype(np.float32 if dtype.itemsize < 4 else dtype)
+
+
+def _refuse_merged_values(given: np.ndarray, cast: np.ndarray, name: str) -> None:
+    """Refuse columns, such as timestamps, whose offset takes up the digits that tell rows apart."""
+    low, high = given.min(axis=0).astype(float), given.max(axis=0).astype(float)
+    size, spread = np.maximum(-low, high), high - low
+    rounding = size * np.finfo(cast.dtype).eps / 2
+    varies = spread > 1e-12 * size
+    for column in np.flatnonzero(varies & (rounding > np.minimum(1e-4 * spread, 1.0))):
+        before, after = len(np.unique(given[:, column])), len(np.unique(cast[:, column]))
+        if after < 0.9 * before:
+            raise ValueError(
+                f"Casting {name} to {cast.dtype} would merge the {before} distinct values of column "
+                f"{column} (near {size[column]:.6g}) into {after}. Subtract the column's mean in "
+                "float64 first, or enable jax_enable_x64."
+            )
+
+
+def require_sample_shape(X: Any, shape: tuple[int, ...]) -> Any:
+    """`X` with samples of `shape`. Scalars and vectors of length 1 pass for each other."""
+    if X.shape[1:] != shape and {X.shape[1:], shape} != {(), (1,)}:
+        raise ValueError(
+            f"Expected samples of shape {shape} along axis 0, but X has shape {X.shape}, so its "
+            f"samples have shape {X.shape[1:]}."
+        )
+    return X.reshape(len(X), *shape)

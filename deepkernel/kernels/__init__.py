@@ -1,0 +1,39 @@
+"""Scalar and algebra-valued positive definite kernels."""
+
+from .base import Composed, Kernel, Product, Scaled, Sum
+from .dot_product import Linear, Polynomial
+from .matrix_base import (
+    MatrixKernel,
+    MatrixScaled,
+    MatrixSum,
+    Separable,
+    as_matrix_kernel,
+    of_one_size,
+)
+from .matrix_features import MatrixPolynomial, MatrixProduct
+from .stationary import RBF, Laplacian, Matern12, Matern32, Matern52, Periodic, RationalQuadratic
+
+__all__ = [
+    "RBF",
+    "Composed",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern12",
+    "Matern32",
+    "Matern52",
+    "MatrixKernel",
+    "MatrixPolynomial",
+    "MatrixProduct",
+    "MatrixScaled",
+    "MatrixSum",
+    "Periodic",
+    "Polynomial",
+    "Product",
+    "RationalQuadratic",
+    "Scaled",
+    "Separable",
+    "Sum",
+    "as_matrix_kernel",
+    "of_one_size",
+]

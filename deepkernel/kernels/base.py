@@ -1,0 +1,125 @@
+"""Scalar kernels, and the ways to combine them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import paramax
+from jaxtyping import Array, Inexact
+
+from .. import linalg
+from ..checks import as_inexact
+from ..parameters import Positive, positive, value_of
+from .common import AbstractKernel
+
+
+class Kernel(AbstractKernel):
+    """A scalar positive definite kernel. A subclass defines `evaluate(x, y)`."""
+
+    def _gram(self, X: Inexact[Array, "n ..."], Z: Array | None) -> Inexact[Array, "n m"]:
+        Z = X if Z is None else Z
+        gram = linalg.map_rows(lambda x: jax.vmap(self.evaluate, (None, 0))(x, Z), X, Z.size)
+        if gram.ndim != 2:
+            raise ValueError(
+                f"{type(self).__name__}.evaluate must return a scalar, not shape {gram.shape[2:]}. "
+                "Reduce over the coordinates, or subclass MatrixKernel."
+            )
+        return as_inexact(gram)
+
+    def __add__(self, other: Any) -> Any:
+        return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, AbstractKernel):
+            return Product(self, other) if isinstance(other, Kernel) else NotImplemented
+        return Scaled(self, other)
+
+    __rmul__ = __mul__
+
+    def compose(self, transform: Callable[..., Any]) -> "Composed":
+        """`k(transform(x), transform(y))`, for any function or Equinox module of one sample."""
+        return Composed(self, transform)
+
+
+class GramKernel(Kernel):
+    """A kernel that is written once, for whole Gram matrices."""
+
+    def evaluate(self, x: Array, y: Array) -> Inexact[Array, ""]:
+        return self._gram(jnp.asarray(x)[None], jnp.asarray(y)[None])[0, 0]
+
+
+class Sum(GramKernel):
+    """`left(x, y) + right(x, y)`."""
+
+    left: Kernel
+    right: Kernel
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        return self.left._gram(X, Z) + self.right._gram(X, Z)
+
+
+class Product(GramKernel):
+    """`left(x, y)·right(x, y)`."""
+
+    left: Kernel
+    right: Kernel
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        return self.left._gram(X, Z) * self.right._gram(X, Z)
+
+
+class Scaled(GramKernel):
+    """`scale·kernel(x, y)`."""
+
+    kernel: Kernel
+    _scale: Positive
+    scale = value_of("_scale")
+
+    def __init__(self, kernel: Kernel, scale: Any) -> None:
+        self.kernel = kernel
+        self._scale = positive_scalar(scale, "A kernel's scale")
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        return self.scale * self.kernel._gram(X, Z)
+
+
+class Composed(GramKernel):
+    """`kernel(transform(x), transform(y))`. A module's arrays train with the kernel's."""
+
+    kernel: Kernel
+    _transform: Callable[..., Any]
+
+    def __init__(self, kernel: Kernel, transform: Callable[..., Any]) -> None:
+        self.kernel = kernel
+        self._transform = transform if isinstance(transform, eqx.Module) else _Function(transform)
+
+    @property
+    def transform(self) -> Callable[..., Any]:
+        return self._transform
+
+    def _inputs_of_parts(self, X: Array) -> Array:
+        # A kernel is a function of its inputs, so dropout is off.
+        return as_inexact(jax.vmap(eqx.nn.inference_mode(paramax.unwrap(self._transform)))(X))
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        features = self._inputs_of_parts
+        return self.kernel._gram(features(X), None if Z is None else features(Z))
+
+
+class _Function(eqx.Module):
+    """Keeps a plain function out of the leaves, so its kernel passes through `jax.jit`."""
+
+    function: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Any:
+        return self.function(x)
+
+
+def positive_scalar(value: Any, name: str) -> Positive:
+    parameter = positive(value, name)
+    shape = jnp.shape(paramax.unwrap(parameter))
+    if shape != ():
+        raise ValueError(f"{name} must be one number; got shape {shape}.")
+    return parameter

@@ -1,0 +1,88 @@
+"""What scalar and algebra-valued kernels share: checked, compiled entry points."""
+
+import abc
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import numpy as np
+import paramax
+from jaxtyping import Array, Inexact
+
+from ..checks import as_inexact, as_samples
+
+
+class AbstractKernel(eqx.Module):
+    __array_ufunc__ = None  # makes NumPy leave `np.float64(3) * kernel` to the kernel
+
+    def __check_init__(self) -> None:
+        # Left as they are, these would silently get no gradient.
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, float | complex | np.floating) and not field.metadata.get(
+                "static"
+            ):
+                object.__setattr__(self, field.name, as_inexact(value))
+
+    @abc.abstractmethod
+    def evaluate(self, x: Inexact[Array, "..."], y: Inexact[Array, "..."]) -> Array:
+        """The kernel at one pair of samples. Constrained and frozen fields arrive as arrays."""
+
+    def __call__(self, x: Any, y: Any) -> Array:
+        X, Z = checked_pair([x], [y])
+        assert Z is not None
+        return self._compiled("evaluate", X[0], Z[0])
+
+    def gram(self, X: Any, Z: Any = None) -> Inexact[Array, "rows columns"]:
+        """The matrix of `k(X[i], Z[l])`, with `Z = X` by default. Samples lie along axis 0."""
+        return self._compiled("_gram", *checked_pair(X, Z))
+
+    def diag(self, X: Any) -> Inexact[Array, "n ..."]:
+        """`k(X[i], X[i])` for each sample."""
+        return self._compiled("_diag", as_samples(X, "X"))
+
+    def adapted_to(self, X: Inexact[Array, "n ..."]) -> Self:
+        """This kernel, with each lengthscale that was left out set from the samples `X`."""
+
+        def is_part(node: Any) -> bool:
+            return isinstance(node, AbstractKernel) and node is not self
+
+        return jax.tree.map(
+            lambda node: node.adapted_to(self._inputs_of_parts(X)) if is_part(node) else node,
+            self,
+            is_leaf=is_part,
+        )
+
+    def _inputs_of_parts(self, X: Array) -> Array:
+        """What the kernels inside this one are evaluated on."""
+        return X
+
+    @abc.abstractmethod
+    def _gram(self, X: Array, Z: Array | None) -> Array: ...
+
+    def _diag(self, X: Array) -> Array:
+        return jax.vmap(self.evaluate)(X, X)
+
+    def _compiled(self, method: str, *arguments: Any) -> Array:
+        return _call_unwrapped(self, method, *arguments)
+
+
+@eqx.filter_jit
+def _call_unwrapped(kernel: AbstractKernel, method: str, *arguments: Any) -> Array:
+    return getattr(paramax.unwrap(kernel), method)(*arguments)
+
+
+def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
+    X = as_samples(X, "X")
+    if Z is None:
+        return X, None
+    Z = as_samples(Z, "Z")
+    if {X.shape[1:], Z.shape[1:]} == {(), (1,)}:
+        Z = Z.reshape(len(Z), *X.shape[1:])
+    if X.shape[1:] != Z.shape[1:]:
+        raise ValueError(
+            f"A kernel compares samples of one shape; got {X.shape[1:]} and {Z.shape[1:]}."
+        )
+    dtype = jax.numpy.result_type(X, Z)
+    return X.astype(dtype), Z.astype(dtype)

@@ -1,0 +1,43 @@
+"""Kernels of `⟨x, y⟩ = Σ_a x_a conj(y_a)/lengthscale_a²`."""
+
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array
+
+from .. import linalg
+from ..checks import require_count
+from ..parameters import Positive, value_of
+from .base import positive_scalar
+from .lengthscale import LengthscaleKernel
+
+
+class Linear(LengthscaleKernel):
+    """`variance·⟨x, y⟩`."""
+
+    def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
+        return _inner_products(X, Z, lengthscale)
+
+
+class Polynomial(LengthscaleKernel):
+    """`variance·(offset + ⟨x, y⟩)^degree`. Without an offset, it is a product of `Linear`s."""
+
+    _offset: Positive
+    degree: int = eqx.field(static=True)
+    offset = value_of("_offset")
+
+    def __init__(
+        self, degree: Any = 2, offset: Any = 1.0, lengthscale: Any = None, variance: Any = 1.0
+    ) -> None:
+        super().__init__(lengthscale, variance)
+        require_count(degree, "degree")
+        self.degree = int(degree)
+        self._offset = positive_scalar(offset, "offset")
+
+    def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
+        return (self.offset + _inner_products(X, Z, lengthscale)) ** self.degree
+
+
+def _inner_products(X: Array, Z: Array | None, lengthscale: Array) -> Array:
+    Z = X if Z is None else Z
+    return linalg.matmul(X / lengthscale[None], linalg.adjoint(Z / lengthscale[None]))

@@ -1,0 +1,75 @@
+"""Kernels with a lengthscale, and how it is set from data."""
+
+import abc
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import paramax
+from jaxtyping import Array, Float, Inexact
+
+from ..parameters import Positive, Unset, positive, replace, value_of
+from . import distances
+from .base import GramKernel, positive_scalar
+
+_MEDIAN_SAMPLES = 256
+
+
+class LengthscaleKernel(GramKernel):
+    """`variance` times a correlation of inputs that are measured in lengthscales.
+
+    `lengthscale` is one number, or one per coordinate. Left out it is 1, and
+    `DeepRKHM.from_data` sets it from the data.
+    """
+
+    _lengthscale: Positive
+    _variance: Positive
+    lengthscale = value_of("_lengthscale")
+    variance = value_of("_variance")
+
+    def __init__(self, lengthscale: Any = None, variance: Any = 1.0) -> None:
+        if lengthscale is None:
+            self._lengthscale = Unset(1.0, "lengthscale")
+        else:
+            self._lengthscale = positive(lengthscale, "lengthscale")
+        self._variance = positive_scalar(variance, "variance")
+
+    @abc.abstractmethod
+    def _correlation(
+        self, X: Inexact[Array, "n D"], Z: Array | None, lengthscale: Float[Array, " D"]
+    ) -> Inexact[Array, "n m"]: ...
+
+    def _distance(self, X: Inexact[Array, "n D"]) -> Float[Array, "n n"]:
+        """The metric in which a lengthscale is a length."""
+        return jnp.sqrt(distances.squared_by_differences(X, X, jnp.ones(X.shape[1])))
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        lengthscale = per_coordinate(self.lengthscale, X.shape[1:], "lengthscale")
+        return self.variance * self._correlation(
+            _flat(X), None if Z is None else _flat(Z), lengthscale
+        )
+
+    def adapted_to(self, X: Array) -> Self:
+        if not isinstance(self._lengthscale, Unset):
+            return self
+        spaced = jax.lax.stop_gradient(X[:: -(-len(X) // _MEDIAN_SAMPLES)])
+        distance = paramax.unwrap(self)._distance(_flat(spaced))
+        median = jnp.nan_to_num(jnp.nanmedian(jnp.where(distance > 0, distance, jnp.nan)), nan=1.0)
+        # One that has been trained since it was left out counts as given.
+        start = jnp.where(self.lengthscale == 1, jax.lax.stop_gradient(median), self.lengthscale)
+        return replace(self, lambda kernel: kernel.lengthscale, jnp.full(X.shape[1:], start))
+
+
+def _flat(X: Inexact[Array, "n ..."]) -> Inexact[Array, "n D"]:
+    return X.reshape(len(X), math.prod(X.shape[1:]))
+
+
+def per_coordinate(value: Array, sample_shape: tuple[int, ...], name: str) -> Float[Array, " D"]:
+    size = math.prod(sample_shape)
+    if value.size != 1 and value.shape not in (sample_shape, (size,)):
+        raise ValueError(
+            f"{name} has shape {value.shape}, but the samples have shape {sample_shape}. "
+            "Give one number, or one per coordinate."
+        )
+    return jnp.broadcast_to(value.ravel(), (size,))

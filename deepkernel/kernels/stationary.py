@@ -1,0 +1,124 @@
+"""Kernels of `x − y`. In the formulas, `r` is the Euclidean norm of `(x − y)/lengthscale`."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .. import linalg
+from ..parameters import Positive, positive, value_of
+from . import distances, matern
+from .base import positive_scalar
+from .lengthscale import LengthscaleKernel, per_coordinate
+
+
+class Stationary(LengthscaleKernel):
+    """`variance·profile(separation(x, y))`. The separation is `r²` unless a subclass differs."""
+
+    @abc.abstractmethod
+    def _profile(self, separation: Float[Array, "n m"]) -> Float[Array, "n m"]: ...
+
+    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Float[Array, "n m"]:
+        return distances.squared(X, Z, lengthscale)
+
+    def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
+        separation = self._separation(X, X if Z is None else Z, lengthscale)
+        if Z is None:
+            separation = jnp.where(jnp.eye(len(X), dtype=bool), 0, separation)
+        return self._profile(separation)
+
+
+class RBF(Stationary):
+    """`variance·exp(−r²/2)`."""
+
+    def _profile(self, separation: Array) -> Array:
+        return jnp.exp(-_nonnegative(separation) / 2)
+
+
+class Matern12(Stationary):
+    """`variance·exp(−r)`."""
+
+    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+        # The cusp would turn the matmul form's rounding error into its square root.
+        return distances.squared_by_differences(X, Z, lengthscale)
+
+    def _profile(self, separation: Array) -> Array:
+        return matern.one_half(separation)
+
+
+class Matern32(Stationary):
+    """`variance·(1 + √3 r)·exp(−√3 r)`."""
+
+    def _profile(self, separation: Array) -> Array:
+        return matern.three_halves(3 * separation)
+
+
+class Matern52(Stationary):
+    """`variance·(1 + √5 r + 5r²/3)·exp(−√5 r)`."""
+
+    def _profile(self, separation: Array) -> Array:
+        return matern.five_halves(5 * separation)
+
+
+class RationalQuadratic(Stationary):
+    """`variance·(1 + r²/2α)^−α`."""
+
+    _alpha: Positive
+    alpha = value_of("_alpha")
+
+    def __init__(self, lengthscale: Any = None, variance: Any = 1.0, alpha: Any = 1.0) -> None:
+        super().__init__(lengthscale, variance)
+        self._alpha = positive_scalar(alpha, "alpha")
+
+    def _profile(self, separation: Array) -> Array:
+        return jnp.exp(-self.alpha * jnp.log1p(_nonnegative(separation) / (2 * self.alpha)))
+
+
+class Laplacian(Stationary):
+    """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
+
+    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+        return distances.l1(X, Z, lengthscale)
+
+    def _distance(self, X: Array) -> Array:
+        return distances.l1(X, X, jnp.ones(X.shape[1]))
+
+    def _profile(self, separation: Array) -> Array:
+        return jnp.exp(-separation)
+
+
+class Periodic(Stationary):
+    """`variance·exp(−2 Σ_a sin²(π(x_a − y_a)/period_a)/lengthscale_a²)`, for real inputs."""
+
+    _period: Positive
+    period = value_of("_period")
+
+    def __init__(self, lengthscale: Any = None, variance: Any = 1.0, period: Any = 1.0) -> None:
+        super().__init__(lengthscale, variance)
+        self._period = positive(period, "period")
+
+    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+        """The squared chord between points wound onto unit circles."""
+        if jnp.iscomplexobj(X):
+            raise ValueError("Periodic needs real inputs. Compose it with a map to real numbers.")
+        period = per_coordinate(self.period.ravel(), X.shape[1:], "period")[:, None]
+
+        def squared_chord(difference: Array) -> Array:
+            turns = difference / period
+            return 4 * jnp.sin(jnp.pi * (turns - jnp.round(turns))) ** 2
+
+        return distances.weighted_sum(squared_chord, X, Z, lengthscale**-2)
+
+    def _distance(self, X: Array) -> Array:
+        return linalg.safe_sqrt(self._separation(X, X, jnp.ones(X.shape[1])))
+
+    def _profile(self, separation: Array) -> Array:
+        return jnp.exp(-separation / 2)
+
+
+def _nonnegative(squared: Array) -> Array:
+    """Clamps away rounding error and overflow, and leaves the derivatives at 0 alone."""
+    squared = jnp.minimum(squared, 1e19)
+    return squared - jax.lax.stop_gradient(jnp.minimum(squared, 0))

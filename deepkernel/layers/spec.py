@@ -1,0 +1,121 @@
+"""Building a kernel layer from its centers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
+
+from ..algebras import Algebra
+from ..kernels import MatrixKernel, Separable, as_matrix_kernel
+from ..parameters import InUnits, frozen
+from .base import Spec
+from .kernel_layer import KernelLayer, output_algebra
+
+Initializer = Callable[[PRNGKeyArray, tuple[int, ...], Any], Array]
+
+
+class LayerSpec(Spec):
+    """A kernel layer for `DeepRKHM.from_data` to build.
+
+    Args:
+        kernel: An algebra-valued kernel, or a scalar `κ` for `κ·I`.
+        algebra: Where the coefficients lie.
+        whiten: Train whitened coefficients. Only separable kernels can be; others ignore it.
+        skip: Add a learned linear map of the input. The last layer never has one.
+        init: The starting weights: a standard deviation, or an initializer
+            `(key, shape, dtype) -> array` like those of `jax.nn.initializers`.
+        jitter: What whitening adds to the Gram matrix, relative to its mean diagonal.
+    """
+
+    kernel: MatrixKernel
+    algebra: Algebra
+    whiten: bool = eqx.field(static=True)
+    skip: bool = eqx.field(static=True)
+    init: Initializer | float | None
+    jitter: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        kernel: Any,
+        algebra: Any,
+        *,
+        whiten: bool = True,
+        skip: bool = True,
+        init: Initializer | float | int | None = None,
+        jitter: float | int = 1e-3,
+    ) -> None:
+        if not isinstance(algebra, Algebra):
+            raise TypeError(f"Expected an algebra, such as algebras.Diagonal(8); got {algebra!r}.")
+        if not 0 <= jitter < math.inf:
+            raise ValueError(f"jitter must be zero or positive; got {jitter}.")
+        self.kernel = as_matrix_kernel(kernel).over(algebra)
+        self.algebra = algebra
+        self.whiten = whiten and isinstance(self.kernel, Separable)
+        self.skip = skip
+        self.init = init
+        self.jitter = float(jitter)
+
+    @classmethod
+    def plain(
+        cls, kernel: Any, algebra: Algebra, *, init: Initializer | float | None = None
+    ) -> Self:
+        """The paper's form: raw coefficients, no skip and a fixed kernel."""
+        return cls(frozen(kernel), algebra, whiten=False, skip=False, init=init)
+
+    def build(
+        self, centers: Array, *, is_last: bool, own_centers: bool, key: PRNGKeyArray
+    ) -> KernelLayer:
+        has_skip = self.skip and not is_last
+        weights = self._starting_weights(len(centers), has_skip or is_last, key)
+        skip = None
+        if has_skip:
+            skip = _starting_skip(centers, output_algebra(self.kernel, self.algebra))
+            # Beside a skip, the expansion has to move its outputs on the scale of its inputs.
+            unit = unit_of(centers) if isinstance(self.kernel, Separable) else jnp.ones(())
+            weights = InUnits(weights * unit if self.init is None else weights, unit)
+        return KernelLayer(
+            self.kernel.adapted_to(centers),
+            self.algebra,
+            weights,
+            InUnits(centers, unit_of(centers)) if own_centers else None,
+            skip,
+            whiten=self.whiten,
+            jitter=self.jitter,
+        )
+
+    def _starting_weights(self, count: int, near_zero: bool, key: PRNGKeyArray) -> Array:
+        shape, dtype = (count, *self.algebra.shape), self.algebra.dtype
+        if callable(self.init):
+            weights = jnp.asarray(self.init(key, shape, dtype)).astype(dtype)
+            if weights.shape != shape:
+                raise ValueError(
+                    f"init must return an array of shape {shape}; got {weights.shape}."
+                )
+            return weights
+        deviation = self.init
+        if deviation is None:
+            # Without a skip, an inner layer must itself tell its inputs apart.
+            deviation = (0.01 if near_zero else 1.0) / (1 if self.whiten else math.sqrt(count))
+        return deviation * jax.random.normal(key, shape, dtype)
+
+
+def unit_of(X: Inexact[Array, "n ..."]) -> Float[Array, ""]:
+    """The spread of the coordinates, as a power of two so that scaling by it is exact."""
+    spread = jnp.sqrt(jnp.var(jax.lax.stop_gradient(X), axis=0).mean())
+    exponent = jnp.round(jnp.log2(jnp.where(spread > 0, spread, 1)))
+    return jnp.ldexp(jnp.ones_like(spread), exponent.astype(int))
+
+
+def _starting_skip(X: Array, algebra: Algebra) -> Inexact[Array, "inputs coordinates"]:
+    """The projection onto `algebra`, or the rectangular identity where sizes differ."""
+    inputs, d = math.prod(X.shape[1:]), algebra.dim
+    basis = jnp.eye(inputs, dtype=algebra.dtype)
+    if X.shape[1:] == (d, d):
+        return algebra.project(basis.reshape(inputs, d, d)).reshape(inputs, -1)
+    if X.shape[1:] == (d,):
+        return algebra.project(jax.vmap(jnp.diag)(basis)).reshape(inputs, -1)
+    return jnp.eye(inputs, math.prod(algebra.shape), dtype=algebra.dtype)

@@ -1,0 +1,105 @@
+"""Finding the top eigenvector of `A u = λ B u`, and judging whether it can be trusted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Inexact
+
+from .basics import adjoint, matmul
+from .cholesky import solve_lower, solve_upper
+from .lanczos import lanczos
+from .operators import Hermitian
+
+EIGH_LIMIT = 96  # rows up to which a full eigendecomposition is faster than Lanczos
+FACTOR_LIMIT = 4096  # rows up to which a matrix-free operator is made dense
+
+_MAX_LANCZOS_RESIDUAL = 1e-3
+_MAX_TRUE_RESIDUAL = 3e-2  # holds rounding noise too, which moves λ only to second order
+_MAX_NOISE = 0.1  # rounding error of B over its least eigenvalue
+
+
+def find_top_eigenvector(
+    a: Hermitian, b: Hermitian
+) -> tuple[Inexact[Array, " n"], Bool[Array, ""]]:
+    """The top eigenvector, and whether it converged and the dtype resolves `b`."""
+    size, dtype = max(a.size, b.size), jnp.result_type(a.dtype, b.dtype)
+    # Any generic vector serves. A fixed one keeps this a function of its arguments alone.
+    start = jax.random.uniform(jax.random.key(0), (size,), jnp.finfo(dtype).dtype, -1, 1)
+    start = start.astype(dtype)
+
+    if b.matrix is None:
+        vector, residual = _search(a.mv, start)
+        return vector, residual <= _MAX_LANCZOS_RESIDUAL
+
+    if isinstance(b.matrix, Array) or size <= FACTOR_LIMIT:
+        factor = jax.lax.linalg.cholesky(b.dense(size, dtype), symmetrize_input=False)
+
+        def solve(vector: Array) -> Array:
+            return solve_upper(factor, solve_lower(factor, vector))
+
+        whitened, residual = _search(
+            lambda vector: solve_lower(factor, a.mv(solve_upper(factor, vector))), start
+        )
+        vector = solve_upper(factor, whitened)
+    else:
+
+        def solve(vector: Array) -> Array:
+            return conjugate_gradients(b.mv, vector)
+
+        vector, residual = lanczos(
+            lambda vector: solve(a.mv(vector)), start, _tolerance(dtype), metric=b.mv
+        )
+
+    a_vector, b_vector = a.mv(vector), b.mv(vector)
+    energy = _dot(vector, b_vector)
+    value = _dot(vector, a_vector) / energy
+    error = (a_vector - value * b_vector) / jnp.where(value == 0, 1, value)
+    converged = (residual <= _MAX_LANCZOS_RESIDUAL) & (
+        _dot(error, solve(error)) <= _MAX_TRUE_RESIDUAL**2 * energy
+    )
+    return vector, converged & _is_resolved(b, solve, start, (a, b))
+
+
+def conjugate_gradients(
+    matvec: Callable[[Array], Array], rhs: Inexact[Array, " n"]
+) -> Inexact[Array, " n"]:
+    tolerance = _tolerance(rhs.dtype) / 10
+    return cg(matvec, rhs, tol=tolerance, maxiter=4 * len(rhs))[0]
+
+
+def _tolerance(dtype: Any) -> float:
+    return 1e-10 if jnp.finfo(dtype).bits == 64 else 1e-4
+
+
+def _dot(u: Array, v: Array) -> Array:
+    return matmul(u.conj(), v).real
+
+
+def _search(apply: Callable[[Array], Array], start: Array) -> tuple[Array, Array]:
+    if len(start) > EIGH_LIMIT:
+        return lanczos(apply, start, _tolerance(start.dtype))
+    matrix = jax.vmap(apply, out_axes=1)(jnp.eye(len(start), dtype=start.dtype))
+    _, vectors = jnp.linalg.eigh((matrix + adjoint(matrix)) / 2, symmetrize_input=False)
+    return vectors[:, -1], jnp.zeros(())
+
+
+def _is_resolved(
+    b: Hermitian, solve: Callable[[Array], Array], probe: Array, pencil: tuple[Hermitian, ...]
+) -> Bool[Array, ""]:
+    """Whether rounding the entries leaves even the least eigenvalue of `b` nearly intact."""
+    eps = max(float(jnp.finfo(side.dtype).eps) for side in pencil if side.matrix is not None)
+    # Independent errors in n×n entries have an operator norm near √n times their size.
+    least_resolved = eps * len(probe) ** 0.5 * b.mean_diagonal() / _MAX_NOISE
+
+    def inverse_iteration(_: Array, vector: Array) -> Array:
+        return least_resolved * solve(vector / jnp.linalg.norm(vector))
+
+    def least_eigenvalue_is_resolved() -> Array:
+        return jnp.linalg.norm(jax.lax.fori_loop(0, 4, inverse_iteration, probe)) <= 1
+
+    return jax.lax.cond(
+        b.shift >= least_resolved, lambda: jnp.array(True), least_eigenvalue_is_resolved
+    )

@@ -1,0 +1,79 @@
+"""Positive semidefinite matrices, dense or matrix-free, behind one interface."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array, Float, Inexact
+
+from .basics import matmul
+
+Matrix = Array | lx.AbstractLinearOperator
+
+
+class GramOperator(lx.FunctionLinearOperator):
+    """A matrix-free positive semidefinite Lineax operator that knows its diagonal."""
+
+    diagonal: Inexact[Array, " n"]
+
+    def __init__(self, matvec: Callable[[Array], Array], diagonal: Inexact[Array, " n"]) -> None:
+        tags = [lx.positive_semidefinite_tag]
+        if not jnp.iscomplexobj(diagonal):
+            tags.append(lx.symmetric_tag)
+        super().__init__(matvec, jax.ShapeDtypeStruct(diagonal.shape, diagonal.dtype), tags)
+        self.diagonal = diagonal
+
+
+@lx.diagonal.register(GramOperator)
+def _(operator: GramOperator) -> Array:
+    return operator.diagonal
+
+
+def to_dense(matrix: Matrix) -> Inexact[Array, "n n"]:
+    return matrix if isinstance(matrix, Array) else matrix.as_matrix()
+
+
+class Hermitian(eqx.Module):
+    """`scale·matrix + shift·I`, without a copy of `matrix`. No matrix means `shift·I`."""
+
+    matrix: Matrix | None
+    scale: Float[Array, ""] | float = 1.0
+    shift: Float[Array, ""] | float = 0.0
+
+    @property
+    def size(self) -> int:
+        if self.matrix is None:
+            return 0
+        return len(self.matrix) if isinstance(self.matrix, Array) else self.matrix.in_size()
+
+    @property
+    def dtype(self) -> Any:
+        if self.matrix is None:
+            return jnp.dtype("float32")
+        structure = self.matrix if isinstance(self.matrix, Array) else self.matrix.in_structure()
+        return structure.dtype
+
+    def mv(self, vector: Inexact[Array, " n"]) -> Inexact[Array, " n"]:
+        if self.matrix is None:
+            return self.shift * vector
+        if isinstance(self.matrix, Array):
+            product = matmul(self.matrix, vector)
+        elif jnp.iscomplexobj(vector) and not jnp.issubdtype(self.dtype, jnp.complexfloating):
+            return self.mv(vector.real) + 1j * self.mv(vector.imag)
+        else:
+            product = self.matrix.mv(vector.astype(self.dtype))
+        return self.scale * product + self.shift * vector
+
+    def dense(self, size: int, dtype: Any) -> Inexact[Array, "n n"]:
+        shift = self.shift * jnp.eye(size, dtype=dtype)
+        return shift if self.matrix is None else self.scale * to_dense(self.matrix) + shift
+
+    def mean_diagonal(self) -> Float[Array, ""]:
+        if self.matrix is None:
+            return jnp.asarray(self.shift)
+        is_dense = isinstance(self.matrix, Array)
+        diagonal = jnp.diagonal(self.matrix) if is_dense else lx.diagonal(self.matrix)
+        return self.scale * diagonal.real.mean() + self.shift

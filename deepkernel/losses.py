@@ -1,0 +1,90 @@
+"""Losses: functions of `(predictions, targets)`, with samples along axis 0."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact
+
+from . import linalg
+from .checks import as_inexact, as_samples, on_host
+
+__all__ = ["cross_entropy", "log_mse", "mse", "operator_norm", "trace"]
+
+
+def operator_norm(predictions: Any, targets: Any) -> Float[Array, ""]:
+    """`‖mean_i r_i* r_i‖` for residuals of shape `(n, d, d)`, or `(n, d)` for diagonal ones."""
+    residuals = _residuals(predictions, targets)
+    if residuals.ndim > 3:
+        raise ValueError(f"The operator norm needs matrices or diagonals; got {residuals.shape}.")
+    if residuals.ndim < 3:
+        return linalg.squared_modulus(residuals).mean(axis=0).max()
+    second_moment = linalg.einsum("iab,iac->bc", residuals.conj(), residuals) / len(residuals)
+    return linalg.top_eigenvalue(second_moment)
+
+
+def trace(predictions: Any, targets: Any) -> Float[Array, ""]:
+    """`tr mean_i r_i* r_i`: the summed square of the vvRKHS, averaged over samples."""
+    residuals = _residuals(predictions, targets)
+    return linalg.squared_modulus(residuals).sum() / len(residuals)
+
+
+def mse(predictions: Any, targets: Any) -> Float[Array, ""]:
+    """The squared error, averaged over samples and entries."""
+    return linalg.squared_modulus(_residuals(predictions, targets)).mean()
+
+
+def log_mse(predictions: Any, targets: Any) -> Float[Array, ""]:
+    """`½ log mse`: the Gaussian negative log likelihood with its noise profiled out."""
+    error = mse(predictions, targets)
+    floor = math.sqrt(jnp.finfo(error.dtype).tiny)  # a perfect fit keeps two finite derivatives
+    return jnp.log(error + floor) / 2
+
+
+def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
+    """Mean cross-entropy of `(n, classes)` logits against class indices or probabilities.
+
+    A single logit is the log odds of class 1 against class 0.
+    """
+    logits, targets = as_inexact(logits), as_samples(targets, "targets")
+    if logits.ndim == 1 or logits.shape[1:] == (1,):
+        logits = jnp.pad(logits.reshape(-1, 1), ((0, 0), (1, 0)))
+    count = len(logits)
+    if logits.ndim != 2 or targets.shape not in (logits.shape, (count,), (count, 1)):
+        raise ValueError(
+            "cross_entropy takes logits of shape (n, classes), and n class indices or as many "
+            f"probabilities as logits; got {logits.shape} and {targets.shape}. For logits, end the "
+            "model in a layer over Diagonal(classes), or in a head."
+        )
+    if targets.shape != logits.shape:
+        targets = _one_hot(targets.ravel(), logits.shape[1])
+    return -jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits)).sum() / count
+
+
+def _one_hot(labels: Float[Array, " n"], classes: int) -> Float[Array, "n classes"]:
+    matches = labels[:, None] == jnp.arange(classes)[None]
+    is_class = matches.any(axis=1, keepdims=True)
+    known = on_host(is_class)
+    if known is not None and not known.all():
+        row = int(np.argmin(known))
+        raise ValueError(
+            f"The label in row {row} is {labels[row]:g}, but the model has {classes} classes. "
+            f"Labels must be integers from 0 to {classes - 1}."
+        )
+    return jnp.where(is_class, matches, jnp.nan).astype(labels.dtype)
+
+
+def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
+    predictions, targets = as_inexact(predictions), as_inexact(targets)
+    one_per_sample = all(
+        array.ndim > 0 and array.size == len(array) == predictions.size
+        for array in (predictions, targets)
+    )
+    if predictions.ndim == 0 or (predictions.shape != targets.shape and not one_per_sample):
+        raise ValueError(
+            f"The predictions have shape {predictions.shape} and the targets {targets.shape}. "
+            "Reshape the targets, or change the last layer's algebra to match them."
+        )
+    return predictions - targets.reshape(predictions.shape)

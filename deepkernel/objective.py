@@ -1,0 +1,47 @@
+"""A loss and its regularizers, as one function to minimize."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from . import losses
+from .checks import as_samples
+from .models.prediction import forward, prepared
+
+
+class Objective(eqx.Module):
+    """`loss(model(X), y)` plus named regularizers, each a function of `(model, batch, key=)`.
+
+    Regularizers see the model in expanded form (`DeepRKHM.expanded`), so they share the loss's
+    work on centers and whitening.
+    """
+
+    loss: Callable[[Array, Array], Array] = eqx.field(static=True)
+    regularizers: dict[str, Callable[..., Array]]
+
+    def __init__(
+        self,
+        loss: Callable[..., Array] = losses.mse,
+        regularizers: Mapping[str, Callable[..., Array]] | None = None,
+    ) -> None:
+        self.loss = loss
+        self.regularizers = dict(regularizers or {})
+        if taken := {"loss", "objective"} & set(self.regularizers):
+            raise ValueError(f"The history already uses {taken.pop()!r}: rename that regularizer.")
+
+    def __call__(
+        self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
+    ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
+        """The total, and its terms by name: `"loss"` and each regularizer, weight included."""
+        X, y = as_samples(batch[0], "X"), batch[1]
+        model = prepared(model)
+        count = 1 + len(self.regularizers)
+        model_key, *keys = [None] * count if key is None else jax.random.split(key, count)
+        terms = {"loss": self.loss(forward(model, X, model_key), y)}
+        # Sorted, because JAX sorts a dict's keys on the way into `jit`.
+        for name, term_key in zip(sorted(self.regularizers), keys, strict=True):
+            terms[name] = self.regularizers[name](model, (X, y), key=term_key)
+        return jax.tree.reduce(jax.numpy.add, terms), terms

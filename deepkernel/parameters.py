@@ -1,0 +1,193 @@
+"""Constrained and frozen parameters.
+
+A parameter is a Paramax wrapper in a module's tree. Optimizers see its unconstrained arrays, and
+`paramax.unwrap` gives its value.
+"""
+
+import abc
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Float, Inexact, PyTree
+
+from . import linalg
+from .checks import as_inexact, on_host
+
+_LOG_LIMIT = 40.0  # the square of such a value, and of its reciprocal, is finite in float32
+
+
+class Parameter(paramax.AbstractUnwrappable[Array]):
+    @abc.abstractmethod
+    def holding(self, value: Any) -> "Parameter":
+        """A parameter under the same constraint, with another value."""
+
+
+class Positive(Parameter):
+    """A positive array, trained through its logarithm so that every step is relative."""
+
+    log_value: Float[Array, "..."] | paramax.NonTrainable
+    name: str = eqx.field(static=True)
+
+    def __init__(self, value: Any, name: str = "The value") -> None:
+        array = as_inexact(_thawed(value))
+        known = on_host(array)
+        low, high = math.exp(-_LOG_LIMIT), math.exp(_LOG_LIMIT)
+        if jnp.iscomplexobj(array) or (
+            known is not None and not np.all((low <= known) & (known <= high))
+        ):
+            raise ValueError(f"{name} must be positive, from {low:.0e} to {high:.0e}; got {known}.")
+        self.log_value = _frozen_like(value, jnp.log(array))
+        self.name = name
+
+    def unwrap(self) -> Array:
+        return _bounded_exp(paramax.unwrap(self.log_value))
+
+    def holding(self, value: Any) -> "Positive":
+        return Positive(value, self.name)
+
+
+class Unset(Positive):
+    """A positive parameter that was left out: 1, until `from_data` gives it a value."""
+
+
+class PositiveDefinite(Parameter):
+    """A positive definite matrix `(U D)(U D)*`: `U` unit lower triangular, `D` positive diagonal."""
+
+    lower: Inexact[Array, "d d"] | paramax.NonTrainable
+    log_diagonal: Float[Array, " d"] | paramax.NonTrainable
+
+    def __init__(self, value: Any) -> None:
+        matrix = as_inexact(_thawed(value))
+        if matrix.ndim != 2 or len(matrix) != matrix.shape[1]:
+            raise ValueError(f"a must be a square matrix; got shape {matrix.shape}.")
+        factor = jnp.linalg.cholesky(matrix)
+        known = on_host(matrix)
+        if known is not None and not (
+            np.allclose(known, known.conj().T, atol=1e-5 * np.abs(known).max())
+            and np.linalg.eigvalsh(known)[0] > np.finfo(known.dtype).eps * np.abs(known).max()
+        ):
+            raise ValueError(
+                "a must be Hermitian and positive definite. For any b, b* b + εI is such a matrix."
+            )
+        diagonal = jnp.diagonal(factor).real
+        self.lower = _frozen_like(value, jnp.tril(factor / diagonal[None], -1))
+        self.log_diagonal = _frozen_like(value, jnp.log(diagonal))
+
+    def unwrap(self) -> Array:
+        def compose(lower: Array, log_diagonal: Array) -> Array:
+            unit = jnp.tril(lower, -1) + jnp.eye(len(lower), dtype=lower.dtype)
+            factor = unit * _bounded_exp(2 * log_diagonal)[None] ** 0.5
+            return linalg.matmul(factor, linalg.adjoint(factor))
+
+        arrays = paramax.unwrap((self.lower, self.log_diagonal))
+        return jnp.vectorize(compose, signature="(d,d),(d)->(d,d)")(*arrays)
+
+    def holding(self, value: Any) -> "PositiveDefinite":
+        return PositiveDefinite(value)
+
+
+class InUnits(Parameter):
+    """An array trained in multiples of a fixed unit, so one step size suits data of any scale."""
+
+    multiples: Inexact[Array, "..."] | paramax.NonTrainable
+    unit: paramax.NonTrainable
+
+    def __init__(self, value: Any, unit: Float[Array, ""]) -> None:
+        self.multiples = _frozen_like(value, as_inexact(_thawed(value)) / unit)
+        self.unit = paramax.NonTrainable(unit)
+
+    def unwrap(self) -> Array:
+        multiples, unit = paramax.unwrap((self.multiples, self.unit))
+        return multiples * jnp.expand_dims(unit, tuple(range(unit.ndim, multiples.ndim)))
+
+    def holding(self, value: Any) -> Self:
+        return type(self)(value, paramax.unwrap(self.unit))
+
+
+def positive(value: Any, name: str = "The value") -> Positive:
+    """Keep `value` positive under any optimizer. It may be `frozen`."""
+    return Positive(value, name)
+
+
+def unconstrained(value: Any) -> Inexact[Array, "..."] | paramax.NonTrainable:
+    """`value` as an array, still frozen if it was."""
+    return _frozen_like(value, as_inexact(_thawed(value)))
+
+
+def value_of(field: str) -> Any:
+    """A property that reads a constrained or frozen field as its value."""
+    return property(lambda self: paramax.unwrap(getattr(self, field)))
+
+
+def frozen(value: PyTree) -> PyTree:
+    """Keep a number, an array, or all arrays of a module out of training."""
+    is_numeric = eqx.is_array_like(value) or (
+        isinstance(value, list | tuple)
+        and all(np.isscalar(leaf) for leaf in jax.tree.leaves(value))
+    )
+    return paramax.non_trainable(as_inexact(value) if is_numeric else value)
+
+
+def partition(model: PyTree) -> tuple[PyTree, PyTree]:
+    """Split into trainable arrays and the rest; `eqx.combine` joins them.
+
+    Frozen arrays are among the rest, where not even weight decay reaches them.
+    """
+    return eqx.partition(model, eqx.is_inexact_array, is_leaf=_is_frozen)
+
+
+def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
+    """A copy of `tree` with `value` at `where(tree)`, as constrained and as frozen as the old value.
+
+    Works under `jit`, `grad` and `vmap`.
+    """
+
+    def substitute(old: Any) -> Any:
+        old = _unbox(old)
+        if isinstance(old, Parameter):
+            new = old.holding(value)
+        elif _is_frozen(old) or eqx.is_inexact_array(old):
+            new = unconstrained(value)
+        else:
+            return value
+        return new if jax.tree.leaves(partition(old)[0]) else frozen(new)
+
+    # In a box a parameter survives the property that would unwrap it, so `where` can point to it.
+    boxed = jax.tree.map(lambda x: _Box(x) if _is_wrapper(x) else x, tree, is_leaf=_is_wrapper)
+    return _unbox(eqx.tree_at(where, boxed, replace_fn=substitute))
+
+
+@dataclass(frozen=True, eq=False)
+class _Box:
+    content: Any
+
+
+def _unbox(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.content if isinstance(leaf, _Box) else leaf, tree)
+
+
+def _is_wrapper(node: Any) -> bool:
+    return isinstance(node, paramax.AbstractUnwrappable)
+
+
+def _is_frozen(node: Any) -> bool:
+    return isinstance(node, paramax.NonTrainable)
+
+
+def _thawed(value: Any) -> Any:
+    return paramax.unwrap(value) if _is_wrapper(value) else value
+
+
+def _frozen_like(value: Any, array: Array) -> Array | paramax.NonTrainable:
+    return paramax.NonTrainable(array) if _is_frozen(value) else array
+
+
+def _bounded_exp(log_value: Array) -> Array:
+    return jnp.exp(jnp.clip(log_value, -_LOG_LIMIT, _LOG_LIMIT))

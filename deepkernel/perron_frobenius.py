@@ -1,0 +1,109 @@
+"""Norms of Perron–Frobenius operators, from Gram matrices.
+
+The operator of a map `f` sends `k_in(·, x) c` to `k_out(·, f(x)) c`. On the span of the data its
+squared norm is the top generalized eigenvalue of the two Gram matrices.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+from jaxtyping import Array, Float
+
+from . import linalg
+from .checks import as_inexact, on_host, require_finite
+from .kernels import MatrixKernel, Separable, of_one_size
+from .linalg import Hermitian
+
+DEFAULT_RIDGE = 1e-3
+
+UNRESOLVED = (
+    "The Perron–Frobenius norm cannot be resolved: with this ridge, the input Gram matrix is "
+    "singular to working precision (or a Gram matrix is not finite and positive semidefinite). "
+    "Raise ridge, use fewer samples, or enable jax_enable_x64 and compute in float64."
+)
+
+
+def pf_norm(gram_in: Any, gram_out: Any, ridge: Any = DEFAULT_RIDGE) -> Float[Array, ""]:
+    """`λ_max(Ĝ_out, Ĝ_in)^½`, where `Ĝ = G + ridge·mean(diag G)·I`.
+
+    Takes arrays or Lineax operators. The value depends strongly on `ridge` and on the number of
+    samples, so report both with it. One that the dtype cannot resolve raises `NumericalError`,
+    and is NaN under `jit`.
+    """
+    gram_in, gram_out = _as_gram(gram_in, "gram_in"), _as_gram(gram_out, "gram_out")
+    if gram_in.size != gram_out.size:
+        raise ValueError(
+            f"gram_in has {gram_in.size} rows and gram_out {gram_out.size}. Both must come from "
+            "the same samples, and from kernels with values of one size."
+        )
+    return require_finite(_ridged_norm(gram_in, gram_out, check_ridge(ridge), False), UNRESOLVED)
+
+
+def pf_norm_between(
+    kernel_in: MatrixKernel,
+    X_in: Array,
+    kernel_out: MatrixKernel,
+    X_out: Array,
+    ridge: Any = DEFAULT_RIDGE,
+    normalized: bool = False,
+) -> Float[Array, ""]:
+    """The norm for a map that sends `X_in[i]` to `X_out[i]`; NaN where it is unresolved.
+
+    `normalized` first divides each Gram matrix by its mean diagonal.
+    """
+    if isinstance(kernel_in, Separable) and isinstance(kernel_out, Separable):
+        grams = Hermitian(kernel_in.kernel.gram(X_in)), Hermitian(kernel_out.kernel.gram(X_out))
+        matrix_factor = _matrix_factor(kernel_in.a, kernel_out.a, normalized)
+        return _ridged_norm(*grams, ridge, normalized) * matrix_factor
+    kernel_in, kernel_out = of_one_size(kernel_in, X_in, kernel_out, X_out)
+    grams = Hermitian(kernel_in.gram_operator(X_in)), Hermitian(kernel_out.gram_operator(X_out))
+    return _ridged_norm(*grams, ridge, normalized)
+
+
+def check_ridge(ridge: Any) -> Any:
+    known = on_host(ridge)
+    if known is not None and not (known.ndim == 0 and 0 <= known < np.inf):
+        raise ValueError(f"ridge must be one number, zero or positive; got {ridge}.")
+    return ridge
+
+
+@eqx.filter_jit
+def _ridged_norm(gram_in: Hermitian, gram_out: Hermitian, ridge: Any, normalized: bool) -> Array:
+    def ridged(gram: Hermitian) -> Hermitian:
+        mean = gram.mean_diagonal()
+        if normalized:
+            return Hermitian(gram.matrix, scale=1 / mean, shift=ridge)
+        return Hermitian(gram.matrix, shift=ridge * mean)
+
+    return linalg.safe_sqrt(linalg.generalized_top_eigenvalue(ridged(gram_out), ridged(gram_in)))
+
+
+def _matrix_factor(a_in: Array | None, a_out: Array | None, normalized: bool) -> Array | float:
+    """`λ_max(a_out, a_in)^½`, where None is the identity of the other's size."""
+    if a_in is None and a_out is None:
+        return 1.0
+    if a_in is not None and a_out is not None and a_in.shape != a_out.shape:
+        # No pairing of the two spaces' directions is singled out, so take the worst.
+        return _matrix_factor(a_in, None, normalized) * _matrix_factor(None, a_out, normalized)
+    sides = [Hermitian(None, shift=1.0) if a is None else Hermitian(a) for a in (a_out, a_in)]
+    squared = linalg.generalized_top_eigenvalue(*sides)
+    if normalized:
+        squared = squared * sides[1].mean_diagonal() / sides[0].mean_diagonal()
+    return jnp.sqrt(squared)
+
+
+def _as_gram(gram: Any, name: str) -> Hermitian:
+    if isinstance(gram, lx.AbstractLinearOperator):
+        shape = (gram.out_size(), gram.in_size())
+    else:
+        gram = as_inexact(gram)
+        shape = gram.shape
+    if len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
+        raise ValueError(f"{name} must be a square Gram matrix; got shape {shape}.")
+    known = on_host(gram) if isinstance(gram, Array) else None
+    if known is not None and np.abs(known - known.conj().T).max() > 1e-3 * np.abs(known).max():
+        raise ValueError(f"{name} is not Hermitian. Use kernel.gram(X), with one set of samples.")
+    return Hermitian(gram)

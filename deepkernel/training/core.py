@@ -1,0 +1,190 @@
+"""Training as pure functions, usable under `jit`, `grad` and `vmap`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+
+from ..checks import as_samples, host_samples, is_traced, require_count
+from ..objective import Objective
+from ..parameters import partition
+from ..sampling import shuffled_indices
+
+History = dict[str, Array]
+
+
+class State(eqx.Module):
+    """All that a run needs to go on. Its leaves are arrays, so JAX's own transformations take it.
+
+    At a step whose objective, gradient or update is not finite, `diverged` is set, `params` return
+    to the last ones with a finite objective, and nothing changes any more.
+    """
+
+    params: PyTree
+    optimizer_state: PyTree
+    key: PRNGKeyArray
+    step: Int[Array, "..."]
+    diverged: Bool[Array, "..."]
+    _last_good: PyTree
+    _fixed_arrays: PyTree
+    _other_leaves: tuple[tuple[Any, ...], Any] = eqx.field(static=True)
+
+    @property
+    def model(self) -> Any:
+        leaves, structure = self._other_leaves
+        return eqx.combine(self.params, self._fixed_arrays, jax.tree.unflatten(structure, leaves))
+
+
+def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKeyArray) -> State:
+    """The state before the first step."""
+    params, rest = partition(model)
+    arrays, others = eqx.partition(rest, eqx.is_array)
+    leaves, structure = jax.tree.flatten(others)
+    # A weakly typed leaf would change type in the first update, and compile the loop again.
+    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf.dtype)), params)
+    return State(
+        params=params,
+        optimizer_state=eqx.filter_jit(_init_optimizer)(optimizer, params),
+        key=key,
+        step=jnp.zeros((), jnp.int32),
+        diverged=jnp.zeros((), bool),
+        _last_good=params,
+        _fixed_arrays=arrays,
+        _other_leaves=(tuple(leaves), structure),
+    )
+
+
+def _init_optimizer(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer.init(params)
+    )
+
+
+def run(
+    state: State,
+    X: Any,
+    y: Any,
+    *,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    objective: Callable[..., Any] | None = None,
+    batch_size: int | None = None,
+) -> tuple[State, History]:
+    """Take `steps` steps, and return the new state and each step's terms, before its update.
+
+    Batches and keys depend on the state's key and step alone, so two runs of 50 steps equal one
+    of 100. Each epoch is a new shuffle, less the rows that do not fill a batch. After a divergence
+    the history is NaN.
+    """
+    require_count(steps, "steps")
+    data = checked_data(X, y, batch_size)
+    objective = Objective() if objective is None else objective
+    return advance(state, data, objective, optimizer, batch_size, steps, state.step + steps)
+
+
+def checked_data(X: Any, y: Any, batch_size: int | None, prefix: str = "") -> tuple[Array, Array]:
+    """Inputs as floats. Targets keep their kind, since an objective may index with them."""
+    if batch_size is not None:
+        require_count(batch_size, "batch_size")
+    X = as_samples(X, prefix + "X")
+    if not is_traced(y):
+        checked = host_samples(y, prefix + "y")
+        y = (
+            y
+            if jnp.asarray(y).dtype.kind in "biu" and abs(checked).max(initial=0) < 2**24
+            else checked
+        )
+    y = jnp.asarray(y)
+    if len(X) != len(y) or len(X) == 0:
+        raise ValueError(
+            f"{prefix}X has {len(X)} samples and {prefix}y has {len(y)}. Both need the same "
+            "number, at least one, along axis 0."
+        )
+    return X, y
+
+
+def evaluate(
+    objective: Callable[..., Any], model: Any, batch: Any, key: PRNGKeyArray | None
+) -> tuple[Array, History]:
+    """The objective's value and terms, whether it returns both or only the value."""
+    result = objective(model, batch, key=key)
+    value, terms = result if isinstance(result, tuple) else (result, {})
+    return value, {"loss": value, **terms, "objective": value}
+
+
+@eqx.filter_jit
+def advance(
+    state: State,
+    data: tuple[Array, Array],
+    objective: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    batch_size: int | None,
+    steps: int,
+    until: Int[Array, ""],
+) -> tuple[State, History]:
+    """`steps` steps, of which those from `until` on idle: one compilation serves a short last run."""
+    step = jax.jit(lambda state: _step(state, data, objective, optimizer, batch_size))
+    terms = step.eval_shape(state)[1]
+
+    def idle(state: State) -> tuple[State, History]:
+        return state, jax.tree.map(lambda term: jnp.full(term.shape, jnp.nan, term.dtype), terms)
+
+    def step_or_idle(state: State, _: None) -> tuple[State, History]:
+        return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state)
+
+    return jax.lax.scan(step_or_idle, state, length=steps)
+
+
+def _step(
+    state: State,
+    data: tuple[Array, Array],
+    objective: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    batch_size: int | None,
+) -> tuple[State, History]:
+    batch_key, objective_key = jax.random.split(state.key)
+    batch = _batch(data, batch_size, state.step, batch_key)
+    objective_key = jax.random.fold_in(objective_key, state.step)
+
+    def value_and_terms(params: PyTree) -> tuple[Array, History]:
+        model = dataclasses.replace(state, params=params).model
+        return evaluate(objective, model, batch, objective_key)
+
+    (value, terms), gradient = jax.value_and_grad(value_and_terms, has_aux=True)(state.params)
+    gradient = jax.tree.map(jnp.conj, gradient)  # JAX's is the conjugate of the ascent direction
+    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
+        gradient,
+        state.optimizer_state,
+        state.params,
+        # What line searches and plateau schedules ask for.
+        value=value,
+        grad=gradient,
+        value_fn=lambda params: value_and_terms(params)[0],
+    )
+    params = optax.apply_updates(state.params, updates)
+
+    leaves = jax.tree.leaves((value, params))
+    is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+    last_good = optax.tree.where(jnp.isfinite(value), state.params, state._last_good)
+    return dataclasses.replace(
+        state,
+        params=optax.tree.where(is_finite, params, last_good),
+        optimizer_state=optax.tree.cast_like(optimizer_state, state.optimizer_state),
+        step=state.step + is_finite,
+        diverged=~is_finite,
+        _last_good=last_good,
+    ), terms
+
+
+def _batch(data: Any, batch_size: int | None, step: Array, key: PRNGKeyArray) -> Any:
+    size = len(data[0])
+    if batch_size is None or batch_size >= size:
+        return data
+    epoch, position = jnp.divmod(step, size // batch_size)
+    rows = shuffled_indices(jax.random.fold_in(key, epoch), size, batch_size, position * batch_size)
+    return jax.tree.map(lambda column: column[rows], data)

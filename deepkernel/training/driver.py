@@ -1,0 +1,180 @@
+"""`fit`: progress, validation, early stopping, callbacks and errors around the pure core."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+from tqdm.auto import tqdm
+
+from ..checks import NumericalError, require_count
+from ..models import predict
+from ..objective import Objective
+from .core import State, advance, checked_data, evaluate, init
+from .results import FitResult, Progress, TrainingDiverged, TrainingInterrupted
+
+
+def fit(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    key: PRNGKeyArray,
+    objective: Callable[..., Any] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    steps: int = 1000,
+    batch_size: int | None = None,
+    validation: tuple[Any, Any] | None = None,
+    metric: Callable[[Array, Array], Any] | None = None,
+    patience: int | None = None,
+    check_every: int = 50,
+    callbacks: Sequence[Callable[[Progress], Any]] = (),
+    progress: bool | None = None,
+) -> FitResult:
+    """Train `model` on `(X, y)`. The same key gives the same result.
+
+    Args:
+        key: Shuffles the batches and feeds the objective.
+        objective: A function of `(model, batch, key=)` that returns a value, or a value and a dict
+            of terms. Mean squared error by default.
+        optimizer: Any Optax optimizer. By default clipped Adam, with warm-up and cosine decay.
+        batch_size: Rows per step; all of them by default.
+        validation: Held-out `(X, y)`, scored at every check.
+        metric: The score, a function of `(predictions, targets)` where lower is better. By default
+            the objective's loss, without regularizers.
+        patience: Stop after this many checks without a better score, and return the best model.
+        check_every: Steps per dispatch, and so between checks. It does not change the steps.
+        callbacks: Called with a `Progress` at every check. One that returns True stops the run.
+        progress: Whether to show a bar; by default, only on a terminal or in a notebook.
+
+    Raises:
+        TrainingDiverged: A step was not finite. Its `result` has the last good model.
+        TrainingInterrupted: On Ctrl-C. Its `result` has the work so far.
+    """
+    require_count(steps, "steps")
+    require_count(check_every, "check_every")
+    if patience is not None:
+        require_count(patience, "patience")
+    if validation is None and (patience is not None or metric is not None):
+        raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
+    data = checked_data(X, y, batch_size)
+    objective = Objective() if objective is None else objective
+    optimizer = default_optimizer(steps) if optimizer is None else optimizer
+    score = None if validation is None else _scorer(validation, objective, metric, key)
+
+    log = _Log(init(model, optimizer, key=key), patience)
+    stride, reason = min(check_every, steps), "finished"
+    hidden = None if progress is None else not progress
+    try:
+        with tqdm(total=steps, unit="step", disable=hidden, leave=False) as bar:
+            while log.step < steps and reason == "finished":
+                until = jax.device_put(np.int32(steps))
+                state, terms = advance(
+                    log.state, data, objective, optimizer, batch_size, stride, until
+                )
+                terms, taken = jax.device_get(terms), int(state.step) - log.step
+                metrics = log.record(state, {name: row[:taken] for name, row in terms.items()})
+                if state.diverged:
+                    failed = {name: row[taken] for name, row in terms.items()}
+                    message = _explain(log, failed, objective, data[1], data[0])
+                    raise TrainingDiverged(message, log.result("diverged"))
+                if score is not None:
+                    metrics["validation"] = log.validate(score(state.model))
+                bar.set_postfix(metrics, refresh=False)
+                bar.update(taken)
+                report = Progress(log.step, state.model, metrics)
+                if any([callback(report) for callback in callbacks]):  # noqa: C419 (all must run)
+                    reason = "callback"
+                elif log.is_out_of_patience:
+                    reason = "patience"
+    except KeyboardInterrupt:
+        message = f"Stopped after step {log.step}. This exception's result holds the work so far."
+        raise TrainingInterrupted(message, log.result("interrupted")) from None
+    return log.result(reason)
+
+
+def default_optimizer(steps: int, learning_rate: float = 2e-2) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adam(warmup_cosine(learning_rate, steps))
+    )
+
+
+def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
+    """A linear rise over the first 5% of the steps, then a cosine decay to zero."""
+    return optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)
+
+
+class _Log:
+    """The host's record of a run."""
+
+    def __init__(self, state: State, patience: int | None) -> None:
+        self.state, self.best, self.patience = state, state, patience
+        self.chunks: list[dict[str, np.ndarray]] = []
+        self.scores: dict[int, float] = {}
+
+    @property
+    def step(self) -> int:
+        return int(self.state.step)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        checks_since_best = sum(step > int(self.best.step) for step in self.scores)
+        return self.patience is not None and checks_since_best >= self.patience
+
+    def record(self, state: State, terms: dict[str, np.ndarray]) -> dict[str, float]:
+        self.state = state
+        self.chunks.append(terms)
+        return {name: float(row.mean()) for name, row in terms.items() if row.size}
+
+    def validate(self, score: float) -> float:
+        if score < self.scores.get(int(self.best.step), math.inf):
+            self.best = self.state
+        self.scores[self.step] = score
+        return score
+
+    def result(self, reason: str) -> FitResult:
+        history = jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks or [{}])
+        steps, values = np.array(list(self.scores)), np.array(list(self.scores.values()))
+        validation = {"step": steps, "value": values} if self.scores else {}
+        use_best = self.patience is not None and int(self.best.step) > 0
+        model = (self.best if use_best else self.state).model
+        return FitResult(model, history, validation, self.state, reason)
+
+
+def _scorer(
+    validation: tuple[Any, Any], objective: Any, metric: Any, key: PRNGKeyArray
+) -> Callable[[Any], float]:
+    X, y = checked_data(*validation, None, prefix="validation ")
+    if metric is None and isinstance(objective, Objective):
+        metric = objective.loss
+
+    def score(model: Any) -> float:
+        if metric is None:
+            return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
+        try:
+            return float(metric(predict(model, X), y))
+        except NumericalError:
+            return math.nan  # if the model is at fault, the next step says so and keeps the work
+
+    return score
+
+
+def _explain(log: _Log, terms: dict[str, Any], objective: Any, y: Array, X: Array) -> str:
+    names = [name for name in terms if name != "objective" and not np.isfinite(terms[name]).all()]
+    remedy = "Lower the learning rate, clip the gradients or standardize the data."
+    if "loss" not in names and names:
+        remedy = "If its Gram matrix is too ill-conditioned, raise its ridge or eta, or subsample."
+    elif names and isinstance(objective, Objective):
+        try:  # outside `jit`, a loss can name the target that it refuses
+            objective.loss(predict(log.state.model, X), y)
+        except (ValueError, NumericalError) as error:
+            remedy = str(error)
+    culprit = f"the term {names[0]!r}" if names else "the gradient or the update"
+    return (
+        f"Training diverged at step {log.step}: {culprit} is not finite. {remedy} "
+        "This exception's result.model is the last good model."
+    )

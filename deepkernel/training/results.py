@@ -1,0 +1,53 @@
+"""What `fit` hands to callbacks and to its caller."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..checks import NumericalError
+from .core import State
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A run so far. `metrics` has each term's mean since the last check, and `"validation"`."""
+
+    step: int
+    model: Any
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """A finished run.
+
+    Attributes:
+        model: The last model, or with `patience` the one that validated best.
+        history: One entry per step for `"objective"`, `"loss"` and each regularizer.
+        validation: `"step"` and `"value"`, one entry per check; empty without validation data.
+        state: The state after the last step, for `training.run` to go on from.
+        stop_reason: `"finished"`, `"patience"`, `"callback"`, `"diverged"` or `"interrupted"`.
+    """
+
+    model: Any
+    history: dict[str, np.ndarray]
+    validation: dict[str, np.ndarray]
+    state: State
+    stop_reason: str
+
+
+class TrainingDiverged(NumericalError):
+    """A step was not finite. `result.model` is the last good model."""
+
+    def __init__(self, message: str, result: FitResult | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class TrainingInterrupted(KeyboardInterrupt):
+    """Ctrl-C stopped the run. `result` holds the work up to the last check."""
+
+    def __init__(self, message: str, result: FitResult | None = None) -> None:
+        super().__init__(message)
+        self.result = result
