@@ -120,6 +120,9 @@ class Algebra(eqx.Module):
 class Full(Algebra):
     """All matrices. The coordinates are the matrix."""
 
+    def __init__(self, dim: Any, dtype: Any = float) -> None:
+        super().__init__(dim, dtype)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.dim, self.dim)
@@ -133,6 +136,9 @@ class Full(Algebra):
 
 class Diagonal(Algebra):
     """Diagonal matrices. The coordinates are the diagonal."""
+
+    def __init__(self, dim: Any, dtype: Any = float) -> None:
+        super().__init__(dim, dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -156,6 +162,9 @@ class Diagonal(Algebra):
 
 class Circulant(Algebra):
     """Circulant matrices, whose product is a convolution. The coordinates are the first column."""
+
+    def __init__(self, dim: Any, dtype: Any = float) -> None:
+        super().__init__(dim, dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:

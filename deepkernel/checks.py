@@ -49,27 +49,28 @@ def as_inexact(values: Any) -> Inexact[Array, "..."]:
     return array.astype(_working_dtype(array.dtype))
 
 
+def nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
+    array = as_inexact(value)
+    known = on_host(array)
+    if known is not None and not np.all(
+        (known > 0 if strictly else known >= 0) & np.isfinite(known)
+    ):
+        raise ValueError(f"{name} must be {'' if strictly else 'zero or '}positive; got {value}.")
+    return array
+
+
 def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:
     """Samples along axis 0, checked and ready to compute with."""
-    return as_inexact(values if is_traced(values) else host_samples(values, name))
+    return as_inexact(values) if is_traced(values) else jax.device_put(host_samples(values, name))
 
 
 def host_samples(values: Any, name: str) -> np.ndarray:
     """Checked samples on the host, in the dtype that JAX will compute in."""
-    given = np.asarray(values)
-    if given.dtype.kind in "OSUMm":
-        raise ValueError(f"{name} must hold numbers, not {given.dtype}. Convert it to floats.")
-    if given.ndim == 0:
-        raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
+    given = require_numbers(np.asarray(values), name)
     with np.errstate(over="ignore"):
         cast = given.astype(_working_dtype(given.dtype), copy=False)
-    finite = np.isfinite(cast)
-    if not finite.all():
-        where = np.unravel_index(np.argmin(finite), finite.shape)
-        raise ValueError(
-            f"{name} has the value {given[where]} in row {where[0]}, which is not a finite "
-            f"{cast.dtype}. Drop the row, impute the value or rescale the data."
-        )
+    if cast.itemsize < given.itemsize:
+        require_numbers(cast, f"{name}, cast to {cast.dtype},")
     if (
         given.size
         and given.dtype.kind in "iuf"
@@ -78,6 +79,22 @@ def host_samples(values: Any, name: str) -> np.ndarray:
     ):
         _refuse_merged_values(given.reshape(len(given), -1), cast.reshape(len(given), -1), name)
     return cast
+
+
+def require_numbers(values: np.ndarray, name: str) -> np.ndarray:
+    """`values`, if it holds finite numbers along an axis of samples."""
+    if values.dtype.kind in "OSUMm":
+        raise ValueError(f"{name} must hold numbers, not {values.dtype}. Convert it to floats.")
+    if values.ndim == 0:
+        raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
+    finite = np.isfinite(values)
+    if not finite.all():
+        where = np.unravel_index(np.argmin(finite), finite.shape)
+        raise ValueError(
+            f"{name} has the value {values[where]} in row {where[0]}. Drop the row, impute the "
+            "value or rescale the data."
+        )
+    return values
 
 
 def _working_dtype(dtype: Any) -> np.dtype:
@@ -96,9 +113,9 @@ def _refuse_merged_values(given: np.ndarray, cast: np.ndarray, name: str) -> Non
         before, after = len(np.unique(given[:, column])), len(np.unique(cast[:, column]))
         if after < 0.9 * before:
             raise ValueError(
-                f"Casting {name} to {cast.dtype} would merge the {before} distinct values of column "
-                f"{column} (near {size[column]:.6g}) into {after}. Subtract the column's mean in "
-                "float64 first, or enable jax_enable_x64."
+                f"Casting {name} to {cast.dtype} would merge the {before} distinct values of "
+                f"column {column} (near {size[column]:.6g}) into {after}. Subtract the column's "
+                "mean in float64 first, or enable jax_enable_x64."
             )
 
 

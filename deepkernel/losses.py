@@ -48,7 +48,8 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
 
     A single logit is the log odds of class 1 against class 0.
     """
-    logits, targets = as_inexact(logits), as_samples(targets, "targets")
+    logits, known = as_inexact(logits), on_host(targets)
+    targets = as_samples(targets, "targets")
     if logits.ndim == 1 or logits.shape[1:] == (1,):
         logits = jnp.pad(logits.reshape(-1, 1), ((0, 0), (1, 0)))
     count = len(logits)
@@ -59,21 +60,20 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
             "model in a layer over Diagonal(classes), or in a head."
         )
     if targets.shape != logits.shape:
-        targets = _one_hot(targets.ravel(), logits.shape[1])
+        if known is not None:
+            _require_labels(known.ravel(), logits.shape[1])
+        matches = targets.reshape(count, 1) == jnp.arange(logits.shape[1])[None]
+        targets = jnp.where(matches.any(axis=1, keepdims=True), matches, jnp.nan)
     return -jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits)).sum() / count
 
 
-def _one_hot(labels: Float[Array, " n"], classes: int) -> Float[Array, "n classes"]:
-    matches = labels[:, None] == jnp.arange(classes)[None]
-    is_class = matches.any(axis=1, keepdims=True)
-    known = on_host(is_class)
-    if known is not None and not known.all():
-        row = int(np.argmin(known))
+def _require_labels(labels: np.ndarray, classes: int) -> None:
+    wrong = np.flatnonzero(~np.isin(labels, np.arange(classes)))
+    if len(wrong):
         raise ValueError(
-            f"The label in row {row} is {labels[row]:g}, but the model has {classes} classes. "
-            f"Labels must be integers from 0 to {classes - 1}."
+            f"The label in row {wrong[0]} is {labels[wrong[0]]:g}, but the model has {classes} "
+            f"classes. Labels must be integers from 0 to {classes - 1}."
         )
-    return jnp.where(is_class, matches, jnp.nan).astype(labels.dtype)
 
 
 def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:

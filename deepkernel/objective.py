@@ -32,6 +32,11 @@ class Objective(eqx.Module):
         if taken := {"loss", "objective"} & set(self.regularizers):
             raise ValueError(f"The history already uses {taken.pop()!r}: rename that regularizer.")
 
+    def check_data(self, model: Any, X: Array, y: Array) -> None:
+        """Raise now what `jit` would hide later, such as a label that the model has no class for."""
+        outputs = eqx.filter_eval_shape(lambda: forward(prepared(model), X))
+        jax.eval_shape(lambda outputs: self.loss(outputs, y), outputs)
+
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:

@@ -56,9 +56,12 @@ class Positive(Parameter):
 class Unset(Positive):
     """A positive parameter that was left out: 1, until `from_data` gives it a value."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(1.0, name)
+
 
 class PositiveDefinite(Parameter):
-    """A positive definite matrix `(U D)(U D)*`: `U` unit lower triangular, `D` positive diagonal."""
+    """A matrix `(U D)(U D)*`, with `U` unit lower triangular and `D` positive diagonal."""
 
     lower: Inexact[Array, "d d"] | paramax.NonTrainable
     log_diagonal: Float[Array, " d"] | paramax.NonTrainable
@@ -144,7 +147,7 @@ def partition(model: PyTree) -> tuple[PyTree, PyTree]:
 
 
 def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
-    """A copy of `tree` with `value` at `where(tree)`, as constrained and as frozen as the old value.
+    """A copy of `tree` with `value` at `where(tree)`, constrained and frozen like the old one.
 
     Works under `jit`, `grad` and `vmap`.
     """

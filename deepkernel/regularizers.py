@@ -7,11 +7,16 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import linalg
-from .checks import as_inexact, as_samples, on_host, require_choice, require_count, require_finite
+from .checks import (
+    as_samples,
+    nonnegative,
+    require_choice,
+    require_count,
+    require_finite,
+)
 from .kernels import MatrixProduct, Separable
 from .layers import Layer
 from .layers.kernel_layer import NORM_KINDS
@@ -50,8 +55,8 @@ class PerronFrobenius(eqx.Module):
         ridge: Any = DEFAULT_RIDGE,
         subsample: int | None = None,
     ) -> None:
-        self.weight = _nonnegative(weight, "weight")
-        self.bound = None if bound is None else _nonnegative(bound, "bound", strictly=True)
+        self.weight = nonnegative(weight, "weight")
+        self.bound = None if bound is None else nonnegative(bound, "bound", strictly=True)
         self.ridge = float(check_ridge(ridge))
         self.per_layer = bound is not None if per_layer is None else per_layer
         self.subsample = _checked_subsample(subsample)
@@ -92,8 +97,8 @@ class GramSpectrum(eqx.Module):
         subsample: int | None = None,
     ) -> None:
         require_choice(gram, ("block", "scalar"), "gram")
-        self.weight = _nonnegative(weight, "weight")
-        self.eta = _nonnegative(eta, "eta", strictly=True)
+        self.weight = nonnegative(weight, "weight")
+        self.eta = nonnegative(eta, "eta", strictly=True)
         self.gram = gram
         self.subsample = _checked_subsample(subsample)
 
@@ -138,7 +143,7 @@ class RKHMNorm(eqx.Module):
         self, weight: Any = 1.0, *, kind: str = "operator", all_layers: bool = False
     ) -> None:
         require_choice(kind, NORM_KINDS, "kind")
-        self.weight = _nonnegative(weight, "weight")
+        self.weight = nonnegative(weight, "weight")
         self.kind = kind
         self.all_layers = all_layers
 
@@ -167,13 +172,3 @@ def _checked_subsample(subsample: int | None) -> int | None:
     if subsample is not None:
         require_count(subsample, "subsample")
     return subsample
-
-
-def _nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
-    array = as_inexact(value)
-    known = on_host(array)
-    if known is not None and not np.all(
-        (known > 0 if strictly else known >= 0) & np.isfinite(known)
-    ):
-        raise ValueError(f"{name} must be {'' if strictly else 'zero or '}positive; got {value}.")
-    return array

@@ -89,7 +89,7 @@ class Composed(GramKernel):
     """`kernel(transform(x), transform(y))`. A module's arrays train with the kernel's."""
 
     kernel: Kernel
-    _transform: Callable[..., Any]
+    _transform: Any
 
     def __init__(self, kernel: Kernel, transform: Callable[..., Any]) -> None:
         self.kernel = kernel

@@ -1,10 +1,14 @@
 """Pairwise distances that are accurate and never hold an `n×m×D` array."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import equinox as eqx
 import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
@@ -15,51 +19,86 @@ _MATMUL_RADIUS = 64.0
 
 
 def weighted_sum(
-    term: Callable[[Array], Array],
+    term: Callable[..., Array],
     X: Inexact[Array, "n D"],
-    Z: Inexact[Array, "m D"],
+    Z: Array | None,
     weights: Float[Array, " D"],
+    *parameters: Array,
 ) -> Float[Array, "n m"]:
-    """`Σ_a weights_a·term(x − z)_a`, where `term` maps a `(D, m)` array of differences."""
+    """`Σ_a weights_a·term(x − z, *parameters)_a`, for an even `term` of a `(D, m)` array.
+
+    No `Z` means `X` itself.
+    """
+    if Z is None:
+        return _symmetric_sum(term, X, (weights, *parameters))
     columns = Z.T
-    return linalg.map_rows(lambda x: linalg.matmul(weights, term(x[:, None] - columns)), X, Z.size)
+    return linalg.map_rows(
+        lambda x: linalg.matmul(weights, term(x[:, None] - columns, *parameters)), X, Z.size
+    )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _symmetric_sum(term: Callable[..., Array], X: Array, parameters: tuple[Array, ...]) -> Array:
+    return weighted_sum(term, X, X, *parameters)
+
+
+@partial(_symmetric_sum.defjvp, symbolic_zeros=True)
+def _(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Differentiates the left argument and mirrors it, which spares the costlier half."""
+    X, parameters = primals
+
+    def is_moving(tangent: Any) -> bool:
+        return not isinstance(tangent, SymbolicZero)
+
+    moves = jax.tree.map(is_moving, tangents)
+    moving, fixed = eqx.partition(primals, moves)
+    dX, changes = eqx.filter(tangents, moves)
+
+    def one_sided(moving: Any) -> Array:
+        left, values = eqx.combine(moving, fixed)
+        return weighted_sum(term, left, X, *values)
+
+    _, half = jax.jvp(one_sided, (moving,), ((dX, jax.tree.map(lambda x: x / 2, changes)),))
+    return _symmetric_sum(term, X, parameters), half + half.T
 
 
 def l1(
-    X: Inexact[Array, "n D"], Z: Inexact[Array, "m D"], lengthscale: Float[Array, " D"]
+    X: Inexact[Array, "n D"], Z: Array | None, lengthscale: Float[Array, " D"]
 ) -> Float[Array, "n m"]:
     return weighted_sum(_modulus, X, Z, 1 / lengthscale)
 
 
 def squared_by_differences(
-    X: Inexact[Array, "n D"], Z: Inexact[Array, "m D"], lengthscale: Float[Array, " D"]
+    X: Inexact[Array, "n D"], Z: Array | None, lengthscale: Float[Array, " D"]
 ) -> Float[Array, "n m"]:
     """Squared Euclidean distances, each with a small relative error."""
     return weighted_sum(linalg.squared_modulus, X, Z, lengthscale**-2)
 
 
 def squared(
-    X: Inexact[Array, "n D"], Z: Inexact[Array, "m D"], lengthscale: Float[Array, " D"]
+    X: Inexact[Array, "n D"], Z: Array | None, lengthscale: Float[Array, " D"]
 ) -> Float[Array, "n m"]:
     """Squared Euclidean distances, by one matmul wherever its cancellation is harmless.
 
-    Entries for coincident points may be slightly negative.
+    Entries for coincident points of `X` and `Z` may be slightly off zero, to either side.
     """
-    if min(len(X), len(Z)) <= 1 or X.shape[1] <= 2:
+    centers = X if Z is None else Z
+    if len(centers) <= 1 or X.shape[1] <= 2:
         return squared_by_differences(X, Z, lengthscale)
+    origin = jax.lax.stop_gradient(centers.mean(axis=0, keepdims=True))
 
-    def centered(samples: Array, Z: Array, lengthscale: Array) -> tuple[Array, Array]:
-        origin = jax.lax.stop_gradient(Z.mean(axis=0, keepdims=True))
+    def centered(samples: Array, lengthscale: Array) -> tuple[Array, Array]:
         scaled = (samples - origin) / lengthscale[None]
         return scaled, linalg.squared_modulus(scaled).sum(axis=1)
 
-    def by_matmul(X: Array, Z: Array, lengthscale: Array) -> Array:
-        x, x_norms = centered(X, Z, lengthscale)
-        z, z_norms = centered(Z, Z, lengthscale)
-        return x_norms[:, None] + z_norms[None] - 2 * linalg.matmul(x, linalg.adjoint(z)).real
+    def by_matmul(X: Array, Z: Array | None, lengthscale: Array) -> Array:
+        x, x_norms = centered(X, lengthscale)
+        z, z_norms = (x, x_norms) if Z is None else centered(Z, lengthscale)
+        result = x_norms[:, None] + z_norms[None] - 2 * linalg.matmul(x, linalg.adjoint(z)).real
+        return jnp.where(jnp.eye(len(X), dtype=bool), 0, result) if Z is None else result
 
     # One choice for a whole `vmap`, which would otherwise run both branches.
-    spread_out = eqxi.unvmap_any(centered(Z, Z, lengthscale)[1].max() > _MATMUL_RADIUS)
+    spread_out = eqxi.unvmap_any(centered(centers, lengthscale)[1].max() > _MATMUL_RADIUS)
     return jax.lax.cond(spread_out, squared_by_differences, by_matmul, X, Z, lengthscale)
 
 

@@ -30,7 +30,7 @@ class LengthscaleKernel(GramKernel):
 
     def __init__(self, lengthscale: Any = None, variance: Any = 1.0) -> None:
         if lengthscale is None:
-            self._lengthscale = Unset(1.0, "lengthscale")
+            self._lengthscale = Unset("lengthscale")
         else:
             self._lengthscale = positive(lengthscale, "lengthscale")
         self._variance = positive_scalar(variance, "variance")

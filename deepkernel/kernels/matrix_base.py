@@ -27,7 +27,7 @@ class MatrixKernel(AbstractKernel):
     """
 
     def apply(self, X: Any, Z: Any, coefficients: Any) -> Inexact[Array, "n d k"]:
-        """`Σ_l k(X[i], Z[l]) coefficients[l]` for each `i`, with coefficients of shape (m, d, k)."""
+        """`Σ_l k(X[i], Z[l]) coefficients[l]` for each `i`; coefficients have shape (m, d, k)."""
         return self._compiled("_apply", *checked_pair(X, Z), as_inexact(coefficients))
 
     def gram_operator(self, X: Any) -> linalg.GramOperator:

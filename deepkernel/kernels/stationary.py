@@ -20,14 +20,11 @@ class Stationary(LengthscaleKernel):
     @abc.abstractmethod
     def _profile(self, separation: Float[Array, "n m"]) -> Float[Array, "n m"]: ...
 
-    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Float[Array, "n m"]:
+    def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Float[Array, "n m"]:
         return distances.squared(X, Z, lengthscale)
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
-        separation = self._separation(X, X if Z is None else Z, lengthscale)
-        if Z is None:
-            separation = jnp.where(jnp.eye(len(X), dtype=bool), 0, separation)
-        return self._profile(separation)
+        return self._profile(self._separation(X, Z, lengthscale))
 
 
 class RBF(Stationary):
@@ -40,7 +37,7 @@ class RBF(Stationary):
 class Matern12(Stationary):
     """`variance·exp(−r)`."""
 
-    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+    def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         # The cusp would turn the matmul form's rounding error into its square root.
         return distances.squared_by_differences(X, Z, lengthscale)
 
@@ -79,7 +76,7 @@ class RationalQuadratic(Stationary):
 class Laplacian(Stationary):
     """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
 
-    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+    def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return distances.l1(X, Z, lengthscale)
 
     def _distance(self, X: Array) -> Array:
@@ -99,17 +96,17 @@ class Periodic(Stationary):
         super().__init__(lengthscale, variance)
         self._period = positive(period, "period")
 
-    def _separation(self, X: Array, Z: Array, lengthscale: Array) -> Array:
+    def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         """The squared chord between points wound onto unit circles."""
         if jnp.iscomplexobj(X):
             raise ValueError("Periodic needs real inputs. Compose it with a map to real numbers.")
         period = per_coordinate(self.period.ravel(), X.shape[1:], "period")[:, None]
 
-        def squared_chord(difference: Array) -> Array:
+        def squared_chord(difference: Array, period: Array) -> Array:
             turns = difference / period
             return 4 * jnp.sin(jnp.pi * (turns - jnp.round(turns))) ** 2
 
-        return distances.weighted_sum(squared_chord, X, Z, lengthscale**-2)
+        return distances.weighted_sum(squared_chord, X, Z, lengthscale**-2, period)
 
     def _distance(self, X: Array) -> Array:
         return linalg.safe_sqrt(self._separation(X, X, jnp.ones(X.shape[1])))

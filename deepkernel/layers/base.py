@@ -6,6 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
+from .. import linalg
 from ..kernels import MatrixKernel
 
 
@@ -26,7 +27,12 @@ class Layer(eqx.Module):
         """
 
     @abc.abstractmethod
-    def squared_norm(self, kind: str = "operator") -> Array: ...
+    def squared_norm(self, kind: str = "operator") -> Array:
+        """`‖⟨f,f⟩‖`, or with `kind="trace"`, `tr⟨f,f⟩`."""
+
+    def norm(self, kind: str = "operator") -> Array:
+        """The RKHM norm `‖⟨f,f⟩‖^½`, or with `kind="trace"` the vvRKHS norm `(tr⟨f,f⟩)^½`."""
+        return linalg.safe_sqrt(self.squared_norm(kind))
 
     def __call__(self, x: Any) -> Inexact[Array, "..."]:
         return self.apply([x])[0]

@@ -74,10 +74,6 @@ class KernelLayer(Layer):
         value = algebra.norm(inner) if kind == "operator" else jnp.trace(algebra.embed(inner)).real
         return require_finite(value, _NOT_FINITE)
 
-    def norm(self, kind: str = "operator") -> Float[Array, ""]:
-        """The RKHM norm `‖⟨f,f⟩‖^½`, or with `kind="trace"` the vvRKHS norm `(tr⟨f,f⟩)^½`."""
-        return linalg.safe_sqrt(self.squared_norm(kind))
-
     def expanded(self, pushed: Array | None) -> tuple[Self, Array | None]:
         centers = pushed if self._centers is None else self.centers
         if centers is None:
@@ -91,11 +87,17 @@ class KernelLayer(Layer):
         plain = dataclasses.replace(self, _weights=coefficients, _centers=centers, whiten=False)
         if pushed is None:
             return plain, None
-        return plain, plain._outputs(pushed, gram if self._centers is None else None)
+        return plain, plain._outputs(None, gram) if self._centers is None else plain._outputs(
+            pushed
+        )
 
-    def _expansion(self, X: Array, gram: Array | None = None) -> Array:
-        """`Σ_i k(x, z_i) c_i` in the output algebra's coordinates, for a layer in plain form."""
-        centers, coefficients = self.centers, self.weights
+    def _expansion(self, X: Array | None, gram: Array | None = None) -> Array:
+        """`Σ_i k(x, z_i) c_i` in the output algebra's coordinates, for a layer in plain form.
+
+        No `X` means the centers, whose Gram matrix is symmetric and so cheaper to differentiate.
+        """
+        X, centers = (self.centers, None) if X is None else (X, self.centers)
+        coefficients = self.weights
         if not isinstance(self.kernel, Separable):
             return self.kernel.apply(X, centers, self.algebra.embed(coefficients))
         gram = self.kernel.kernel.gram(X, centers) if gram is None else gram
@@ -103,10 +105,11 @@ class KernelLayer(Layer):
         a = self.kernel.a
         return mixed if a is None else self.algebra.mul(self.algebra.project(a), mixed)
 
-    def _outputs(self, X: Array, gram: Array | None = None) -> Array:
+    def _outputs(self, X: Array | None, gram: Array | None = None) -> Array:
         values = self._expansion(X, gram)
         if self._skip is not None:
-            values = values + linalg.matmul(X.reshape(len(X), -1), self.skip).reshape(values.shape)
+            inputs = (self.centers if X is None else X).reshape(len(values), len(self.skip))
+            values = values + linalg.matmul(inputs, self.skip).reshape(values.shape)
         algebra = self.output_algebra
         return values if isinstance(algebra, Diagonal) else algebra.embed(values)
 
@@ -130,9 +133,11 @@ def _apply(layer: KernelLayer, X: Array) -> Array:
 @eqx.filter_jit
 def _inner(left: KernelLayer, right: KernelLayer | None) -> Array:
     left = _in_plain_form(left)
-    right = left if right is None else _in_plain_form(right)
+    values = (
+        left._expansion(None) if right is None else _in_plain_form(right)._expansion(left.centers)
+    )
     algebra = left.output_algebra
     coefficients = left.weights
     if not isinstance(left.kernel, Separable):
         coefficients = left.algebra.embed(coefficients)
-    return algebra.mul(algebra.adjoint(coefficients), right._expansion(left.centers)).sum(axis=0)
+    return algebra.mul(algebra.adjoint(coefficients), values).sum(axis=0)

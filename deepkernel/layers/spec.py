@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from ..algebras import Algebra
 from ..kernels import MatrixKernel, Separable, as_matrix_kernel
+from ..linalg import least_jitter
 from ..parameters import InUnits, frozen
 from .base import Spec
 from .kernel_layer import KernelLayer, output_algebra
@@ -84,7 +85,8 @@ class LayerSpec(Spec):
             InUnits(centers, unit_of(centers)) if own_centers else None,
             skip,
             whiten=self.whiten,
-            jitter=self.jitter,
+            # Fixed here, so that the layer stays the same function when cast to float64.
+            jitter=max(self.jitter, least_jitter(len(centers), centers.dtype)),
         )
 
     def _starting_weights(self, count: int, near_zero: bool, key: PRNGKeyArray) -> Array:

@@ -1,7 +1,7 @@
 """Linear algebra that knows nothing of kernels."""
 
 from .basics import adjoint, einsum, matmul, safe_sqrt, squared_modulus
-from .cholesky import cholesky, solve_lower, solve_upper
+from .cholesky import cholesky, least_jitter, solve_lower, solve_upper
 from .eigen import generalized_top_eigenvalue, operator_norm, top_eigenvalue
 from .operators import GramOperator, Hermitian, Matrix, to_dense
 from .tiling import map_rows
@@ -14,6 +14,7 @@ __all__ = [
     "cholesky",
     "einsum",
     "generalized_top_eigenvalue",
+    "least_jitter",
     "map_rows",
     "matmul",
     "operator_norm",

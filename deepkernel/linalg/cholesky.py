@@ -1,5 +1,7 @@
 """Cholesky factors of Gram matrices, and solves with them."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
@@ -12,9 +14,13 @@ def cholesky(gram: Inexact[Array, "n n"], jitter: float = 0.0) -> Inexact[Array,
     """
     size = len(gram)
     scale = jnp.diagonal(gram).real.mean()
-    jitter = max(jitter, (size + 8) * float(jnp.finfo(gram.dtype).eps))
-    shift = jitter * jnp.where(scale == 0, 1, scale)
+    shift = max(jitter, least_jitter(size, gram.dtype)) * jnp.where(scale == 0, 1, scale)
     return jnp.linalg.cholesky(gram + shift * jnp.eye(size, dtype=gram.dtype))
+
+
+def least_jitter(size: int, dtype: Any) -> float:
+    """Enough for duplicate rows, whose rounding errors all have one sign and so add up."""
+    return 4 * (size + 8) * float(jnp.finfo(dtype).eps)
 
 
 def solve_lower(

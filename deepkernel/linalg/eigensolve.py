@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Inexact
 
@@ -27,8 +28,7 @@ def find_top_eigenvector(
     """The top eigenvector, and whether it converged and the dtype resolves `b`."""
     size, dtype = max(a.size, b.size), jnp.result_type(a.dtype, b.dtype)
     # Any generic vector serves. A fixed one keeps this a function of its arguments alone.
-    start = jax.random.uniform(jax.random.key(0), (size,), jnp.finfo(dtype).dtype, -1, 1)
-    start = start.astype(dtype)
+    start = jnp.asarray(np.random.default_rng(0).normal(size=size), dtype)
 
     if b.matrix is None:
         vector, residual = _search(a.mv, start)
@@ -83,7 +83,7 @@ def _search(apply: Callable[[Array], Array], start: Array) -> tuple[Array, Array
         return lanczos(apply, start, _tolerance(start.dtype))
     matrix = jax.vmap(apply, out_axes=1)(jnp.eye(len(start), dtype=start.dtype))
     _, vectors = jnp.linalg.eigh((matrix + adjoint(matrix)) / 2, symmetrize_input=False)
-    return vectors[:, -1], jnp.zeros(())
+    return vectors[:, -1], jnp.zeros((), start.real.dtype)
 
 
 def _is_resolved(

@@ -26,6 +26,16 @@ class GramOperator(lx.FunctionLinearOperator):
         super().__init__(matvec, jax.ShapeDtypeStruct(diagonal.shape, diagonal.dtype), tags)
         self.diagonal = diagonal
 
+    def mv(self, vector: Any) -> Inexact[Array, " n"]:
+        return _in_dtype(self.fn, self.diagonal.dtype, jnp.asarray(vector))
+
+
+def _in_dtype(matvec: Callable[[Array], Array], dtype: Any, vector: Array) -> Array:
+    """A Lineax operator takes vectors of one dtype only."""
+    if jnp.iscomplexobj(vector) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        return matvec(vector.real.astype(dtype)) + 1j * matvec(vector.imag.astype(dtype))
+    return matvec(vector.astype(dtype))
+
 
 @lx.diagonal.register(GramOperator)
 def _(operator: GramOperator) -> Array:
@@ -61,10 +71,8 @@ class Hermitian(eqx.Module):
             return self.shift * vector
         if isinstance(self.matrix, Array):
             product = matmul(self.matrix, vector)
-        elif jnp.iscomplexobj(vector) and not jnp.issubdtype(self.dtype, jnp.complexfloating):
-            return self.mv(vector.real) + 1j * self.mv(vector.imag)
         else:
-            product = self.matrix.mv(vector.astype(self.dtype))
+            product = _in_dtype(self.matrix.mv, self.dtype, vector)
         return self.scale * product + self.shift * vector
 
     def dense(self, size: int, dtype: Any) -> Inexact[Array, "n n"]:
@@ -74,6 +82,6 @@ class Hermitian(eqx.Module):
     def mean_diagonal(self) -> Float[Array, ""]:
         if self.matrix is None:
             return jnp.asarray(self.shift)
-        is_dense = isinstance(self.matrix, Array)
-        diagonal = jnp.diagonal(self.matrix) if is_dense else lx.diagonal(self.matrix)
+        matrix = self.matrix
+        diagonal = jnp.diagonal(matrix) if isinstance(matrix, Array) else lx.diagonal(matrix)
         return self.scale * diagonal.real.mean() + self.shift

@@ -6,7 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import numpy as np
 
-from ..checks import require_choice
+from ..checks import require_choice, require_numbers
 from .prediction import predict
 
 SCALINGS = ("shared", "standard", "none")
@@ -33,8 +33,8 @@ class Scaler(eqx.Module):
 
     def apply(self, values: Any) -> np.ndarray:
         """Scale samples along axis 0, given in their own shape or as flat rows."""
-        values, shape = np.asarray(values), self.offset.shape
-        if values.ndim == 0 or values.shape[1:] not in (shape, (math.prod(shape),)):
+        values, shape = require_numbers(np.asarray(values), "X"), self.offset.shape
+        if values.shape[1:] not in (shape, (math.prod(shape),)):
             raise ValueError(
                 f"The model takes samples of shape {shape}, or flat rows of {math.prod(shape)} "
                 f"numbers; got an array of shape {values.shape}."

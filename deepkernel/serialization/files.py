@@ -115,7 +115,7 @@ def _storable(array: Any) -> np.ndarray:
 
 def _restored(tensor: np.ndarray, entry: dict[str, Any]) -> Any:
     if entry["dtype"].startswith("key<"):
-        return jax.random.wrap_key_data(tensor)
+        return jax.random.wrap_key_data(jnp.asarray(tensor))
     if entry["dtype"].startswith("complex"):
         tensor = tensor.view(entry["dtype"])[..., 0]
     if entry["host"]:

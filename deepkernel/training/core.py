@@ -127,17 +127,23 @@ def advance(
     steps: int,
     until: Int[Array, ""],
 ) -> tuple[State, History]:
-    """`steps` steps, of which those from `until` on idle: one compilation serves a short last run."""
+    """`steps` steps, idle from step `until` on, so that a short last run compiles nothing new."""
     step = jax.jit(lambda state: _step(state, data, objective, optimizer, batch_size))
     terms = step.eval_shape(state)[1]
 
     def idle(state: State) -> tuple[State, History]:
-        return state, jax.tree.map(lambda term: jnp.full(term.shape, jnp.nan, term.dtype), terms)
+        return state, jax.tree.map(_blank, terms)
 
     def step_or_idle(state: State, _: None) -> tuple[State, History]:
         return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state)
 
     return jax.lax.scan(step_or_idle, state, length=steps)
+
+
+def _blank(term: jax.ShapeDtypeStruct) -> Array:
+    return jnp.full(
+        term.shape, jnp.nan if jnp.issubdtype(term.dtype, jnp.inexact) else 0, term.dtype
+    )
 
 
 def _step(

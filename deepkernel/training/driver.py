@@ -15,7 +15,8 @@ from ..checks import NumericalError, require_count
 from ..models import predict
 from ..objective import Objective
 from .core import State, advance, checked_data, evaluate, init
-from .results import FitResult, Progress, TrainingDiverged, TrainingInterrupted
+from .log import Log
+from .results import FitResult, Progress, TrainingInterrupted
 
 
 def fit(
@@ -64,36 +65,38 @@ def fit(
     data = checked_data(X, y, batch_size)
     objective = Objective() if objective is None else objective
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
+    if isinstance(objective, Objective):
+        objective.check_data(model, *data)
     score = None if validation is None else _scorer(validation, objective, metric, key)
+    log = Log(init(model, optimizer, key=key), patience)
 
-    log = _Log(init(model, optimizer, key=key), patience)
-    stride, reason = min(check_every, steps), "finished"
-    hidden = None if progress is None else not progress
+    def advance_to(step: int) -> tuple[State, dict[str, np.ndarray]]:
+        stride, until = min(check_every, steps), jax.device_put(np.int32(step))
+        state, terms = advance(log.state, data, objective, optimizer, batch_size, stride, until)
+        return state, jax.device_get(terms)
+
+    reason, hidden = "finished", None if progress is None else not progress
     try:
         with tqdm(total=steps, unit="step", disable=hidden, leave=False) as bar:
             while log.step < steps and reason == "finished":
-                until = jax.device_put(np.int32(steps))
-                state, terms = advance(
-                    log.state, data, objective, optimizer, batch_size, stride, until
-                )
-                terms, taken = jax.device_get(terms), int(state.step) - log.step
-                metrics = log.record(state, {name: row[:taken] for name, row in terms.items()})
-                if state.diverged:
-                    failed = {name: row[taken] for name, row in terms.items()}
-                    message = _explain(log, failed, objective, data[1], data[0])
-                    raise TrainingDiverged(message, log.result("diverged"))
+                metrics = log.record(*advance_to(steps))
                 if score is not None:
-                    metrics["validation"] = log.validate(score(state.model))
+                    metrics["validation"] = log.validate(score(log.state.model))
                 bar.set_postfix(metrics, refresh=False)
-                bar.update(taken)
-                report = Progress(log.step, state.model, metrics)
+                bar.update(log.step - bar.n)
+                report = Progress(log.step, log.state.model, metrics)
                 if any([callback(report) for callback in callbacks]):  # noqa: C419 (all must run)
                     reason = "callback"
                 elif log.is_out_of_patience:
                     reason = "patience"
+        # No step has evaluated the last update yet.
+        state, terms = advance_to(log.step + 1)
+        if not np.isfinite(terms["objective"][0]):
+            log.record(state, terms)
     except KeyboardInterrupt:
-        message = f"Stopped after step {log.step}. This exception's result holds the work so far."
-        raise TrainingInterrupted(message, log.result("interrupted")) from None
+        raise TrainingInterrupted(
+            f"Stopped after step {log.step}.", log.result("interrupted")
+        ) from None
     return log.result(reason)
 
 
@@ -106,43 +109,6 @@ def default_optimizer(steps: int, learning_rate: float = 2e-2) -> optax.Gradient
 def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
     """A linear rise over the first 5% of the steps, then a cosine decay to zero."""
     return optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)
-
-
-class _Log:
-    """The host's record of a run."""
-
-    def __init__(self, state: State, patience: int | None) -> None:
-        self.state, self.best, self.patience = state, state, patience
-        self.chunks: list[dict[str, np.ndarray]] = []
-        self.scores: dict[int, float] = {}
-
-    @property
-    def step(self) -> int:
-        return int(self.state.step)
-
-    @property
-    def is_out_of_patience(self) -> bool:
-        checks_since_best = sum(step > int(self.best.step) for step in self.scores)
-        return self.patience is not None and checks_since_best >= self.patience
-
-    def record(self, state: State, terms: dict[str, np.ndarray]) -> dict[str, float]:
-        self.state = state
-        self.chunks.append(terms)
-        return {name: float(row.mean()) for name, row in terms.items() if row.size}
-
-    def validate(self, score: float) -> float:
-        if score < self.scores.get(int(self.best.step), math.inf):
-            self.best = self.state
-        self.scores[self.step] = score
-        return score
-
-    def result(self, reason: str) -> FitResult:
-        history = jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks or [{}])
-        steps, values = np.array(list(self.scores)), np.array(list(self.scores.values()))
-        validation = {"step": steps, "value": values} if self.scores else {}
-        use_best = self.patience is not None and int(self.best.step) > 0
-        model = (self.best if use_best else self.state).model
-        return FitResult(model, history, validation, self.state, reason)
 
 
 def _scorer(
@@ -161,20 +127,3 @@ def _scorer(
             return math.nan  # if the model is at fault, the next step says so and keeps the work
 
     return score
-
-
-def _explain(log: _Log, terms: dict[str, Any], objective: Any, y: Array, X: Array) -> str:
-    names = [name for name in terms if name != "objective" and not np.isfinite(terms[name]).all()]
-    remedy = "Lower the learning rate, clip the gradients or standardize the data."
-    if "loss" not in names and names:
-        remedy = "If its Gram matrix is too ill-conditioned, raise its ridge or eta, or subsample."
-    elif names and isinstance(objective, Objective):
-        try:  # outside `jit`, a loss can name the target that it refuses
-            objective.loss(predict(log.state.model, X), y)
-        except (ValueError, NumericalError) as error:
-            remedy = str(error)
-    culprit = f"the term {names[0]!r}" if names else "the gradient or the update"
-    return (
-        f"Training diverged at step {log.step}: {culprit} is not finite. {remedy} "
-        "This exception's result.model is the last good model."
-    )

@@ -37,17 +37,18 @@ class FitResult:
     stop_reason: str
 
 
-class TrainingDiverged(NumericalError):
-    """A step was not finite. `result.model` is the last good model."""
+class _Stopped(BaseException):
+    def __init__(self, reason: str, result: FitResult) -> None:
+        super().__init__(reason, result)
+        self.reason, self.result = reason, result
 
-    def __init__(self, message: str, result: FitResult | None = None) -> None:
-        super().__init__(message)
-        self.result = result
+    def __str__(self) -> str:
+        return f"{self.reason} This exception's result.model is the last good model."
 
 
-class TrainingInterrupted(KeyboardInterrupt):
-    """Ctrl-C stopped the run. `result` holds the work up to the last check."""
+class TrainingDiverged(_Stopped, NumericalError):
+    """A step was not finite. `result` holds the run up to it."""
 
-    def __init__(self, message: str, result: FitResult | None = None) -> None:
-        super().__init__(message)
-        self.result = result
+
+class TrainingInterrupted(_Stopped, KeyboardInterrupt):
+    """Ctrl-C stopped the run. `result` holds the run up to the last check."""

@@ -1,0 +1,39 @@
+"""Training and test rows, on the host and in their own units."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+
+@dataclass(frozen=True)
+class Dataset:
+    X_train: np.ndarray
+    y_train: np.ndarray
+    X_test: np.ndarray
+    y_test: np.ndarray
+    is_classification: bool
+
+
+def split(
+    X: np.ndarray, y: np.ndarray, test_fraction: float, *, is_classification: bool, seed: int
+) -> Dataset:
+    """Hold out a random share of the rows, the same of every class."""
+    X_train, X_test, y_train, y_test = map(
+        np.asarray,
+        train_test_split(
+            X,
+            y,
+            test_size=test_fraction,
+            random_state=seed,
+            stratify=y if is_classification else None,
+        ),
+    )
+    return Dataset(X_train, y_train, X_test, y_test, is_classification)
+
+
+def digits(test_fraction: float = 0.25, *, seed: int) -> Dataset:
+    """scikit-learn's 1,797 handwritten digits (Alpaydin and Kaynak), as 8×8 matrices."""
+    X, y = map(np.asarray, load_digits(return_X_y=True))
+    return split(X.reshape(-1, 8, 8), y, test_fraction, is_classification=True, seed=seed)

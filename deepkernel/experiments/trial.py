@@ -1,0 +1,78 @@
+"""One seed of one variant."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from ..checks import NumericalError
+from ..config import RunConfig
+from ..parameters import partition
+from ..serialization import save
+from ..training import Progress, TrainingDiverged, TrainingInterrupted, fit
+from .diagnostics import diagnose
+from .task import Task
+
+
+@dataclass(frozen=True)
+class Trial:
+    metrics: dict[str, Any]
+    curves: dict[str, np.ndarray]  # "step", and the scores at each check
+    spectrum: np.ndarray | None
+
+
+def run_trial(
+    config: RunConfig, optimizer: optax.GradientTransformation, seed: int, model_path: Path
+) -> Trial:
+    """Train, save and measure. Test rows are scored along the way, and steer nothing."""
+    started = time.perf_counter()
+    task, training, report = Task.load(config, seed), config.training, config.report
+    model_key, fit_key = jax.random.split(jax.random.key(seed))
+    model = config.model.build(task.scaled(task.data.X_train), task.output_size, model_key)
+    X, y = task.encoded(task.data.X_train, task.data.y_train, model)
+    checks: list[dict[str, float]] = []
+
+    def score(progress: Progress) -> None:
+        with suppress(NumericalError):  # the next step reports it, and keeps the last good model
+            checks.append({"step": progress.step, **task.scores(progress.model, report.metric)})
+
+    try:
+        result = fit(
+            model,
+            X,
+            y,
+            key=fit_key,
+            objective=config.objective.build(task.data.is_classification),
+            optimizer=optimizer,
+            steps=training.steps,
+            batch_size=training.batch_size,
+            validation=task.validation and task.encoded(*task.validation, model),
+            patience=training.patience,
+            check_every=training.check_every,
+            callbacks=[score],
+        )
+    except (TrainingDiverged, TrainingInterrupted) as stop:
+        kept = model_path.with_suffix(".partial.safetensors")
+        save(kept, task.predictor(stop.result.model))
+        stop.reason += f" The last good model is in {kept}."
+        raise
+    save(model_path, task.predictor(result.model))
+
+    rows = np.random.default_rng(seed).permutation(len(X))[: report.pf_samples]
+    norms, spectrum = diagnose(result.model, X[rows], report.pf_ridge)
+    trainable = jax.tree.leaves(partition(result.model)[0])
+    metrics = {
+        "seed": seed,
+        **task.scores(result.model, report.metric),
+        **norms,
+        "parameters": sum(leaf.size for leaf in trainable),
+        "steps": int(result.state.step),
+        "seconds": time.perf_counter() - started,
+    }
+    curves = {name: np.array([check[name] for check in checks]) for name in checks[0]}
+    return Trial(metrics, curves, spectrum)

@@ -1,0 +1,53 @@
+"""Figures. Each line is a mean over seeds, in a band from the lowest seed to the highest."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+Curves = Mapping[str, np.ndarray]
+
+
+def training_curves(variants: Mapping[str, Sequence[Curves]], error: str) -> Figure:
+    """Training error, test error and their gap, by step."""
+    figure = Figure(figsize=(11, 3.4), dpi=110, layout="constrained")
+    panels = {
+        "train_error": f"Training {error}",
+        "test_error": f"Test {error}",
+        "gap": "Test − training",
+    }
+    for axes, (key, title) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+        for name, runs in variants.items():
+            steps = min((run["step"] for run in runs), key=len)  # early stopping differs by seed
+            _band(axes, steps, [run[key][: len(steps)] for run in runs], name)
+        axes.set(title=title, xlabel="step")
+        low, high = axes.dataLim.intervaly
+        if 0 < 20 * low < high:
+            axes.set_yscale("log")
+    figure.axes[0].legend()
+    return figure
+
+
+def spectra(variants: Mapping[str, Sequence[np.ndarray]]) -> Figure:
+    """Eigenvalues of the last layer's Gram matrix."""
+    figure = Figure(figsize=(5.5, 3.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for name, runs in variants.items():
+        if runs:
+            _band(axes, np.arange(1, len(runs[0]) + 1), runs, name)
+    axes.set(title="Spectrum of the last layer's Gram matrix", xlabel="rank", ylabel="eigenvalue")
+    if axes.lines:
+        axes.set(xscale="log", yscale="log")
+        axes.legend()
+    return figure
+
+
+def _band(axes: Axes, x: np.ndarray, runs: Sequence[np.ndarray], name: str) -> None:
+    values = np.array(runs)
+    label = name if len(values) == 1 else f"{name} ({len(values)} seeds)"
+    (line,) = axes.plot(x, values.mean(axis=0), label=label, marker="o" if len(x) == 1 else None)
+    axes.fill_between(
+        x, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.18, lw=0
+    )
+    axes.grid(True, alpha=0.3)

@@ -1,0 +1,36 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The tests are small, so their time is nearly all compilation.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=10,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def tolerance(request):
+    """Runs a test in both precisions, and gives the relative error to expect."""
+    with jax.enable_x64(request.param == "float64"):
+        yield 1e-9 if request.param == "float64" else 1e-4

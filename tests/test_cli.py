@@ -1,0 +1,141 @@
+import csv
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import deepkernel as dk
+from deepkernel import datasets
+from deepkernel.cli import app
+from deepkernel.config import read_config
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIG = """
+[data]
+source = "file"
+path = "data.npz"
+task = "regression"
+
+[[model.layers]]
+kernel = { type = "rbf" }
+algebra = { type = "diagonal", dim = 1 }
+
+[training]
+steps = 200
+"""
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """Timestamps a second apart, and targets far from zero."""
+    seconds = np.arange(80.0)
+    labels = np.where(seconds < 40, "early", "late")
+    np.savez(
+        tmp_path / "data.npz", X=1.7e9 + seconds, y=1e6 + 50 * np.sin(seconds / 20), label=labels
+    )
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def train(text, *options):
+    Path("run.toml").write_text(text)
+    return run("train", "run.toml", "--out", "out", *options)
+
+
+def test_the_demo(tmp_path):
+    result = run("train", CONFIGS / "digits.toml", "--out", tmp_path)
+    assert re.search("test accuracy.*PF norm.*RKHM norm", result.output, re.DOTALL)
+    accuracy = json.loads((tmp_path / "metrics.json").read_text())["test_accuracy"]
+    assert accuracy >= 0.97
+    assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
+    data = datasets.digits(seed=0)
+    predictions = dk.load(tmp_path / "model.safetensors").predict(data.X_test.reshape(-1, 64))
+    assert np.mean(predictions == data.y_test) == accuracy
+
+
+def test_regression_in_the_datas_own_units(folder):
+    assert train(CONFIG).exit_code == 0
+    for name in ("y.npy", "y.csv"):
+        assert run("predict", "out/model.safetensors", "data.npz", "--out", name).exit_code == 0
+    with np.load("data.npz") as data:
+        np.testing.assert_allclose(np.load("y.npy"), data["y"], rtol=0, atol=3)
+    np.testing.assert_array_equal(np.loadtxt("y.csv", skiprows=1), np.load("y.npy"))
+
+    before = Path("out/model.safetensors").read_bytes()
+    assert "--overwrite" in train(CONFIG).output
+    assert (
+        "--overwrite"
+        in run("predict", "out/model.safetensors", "data.npz", "--out", "y.csv").output
+    )
+    assert train(CONFIG.replace("dim = 1", "dim = 2"), "--overwrite").exit_code == 2
+    assert Path("out/model.safetensors").read_bytes() == before
+
+    np.save("wide.npy", np.ones((3, 2)))
+    assert "(3, 2)" in run("predict", "out/model.safetensors", "wide.npy", "--out", "z.csv").output
+
+
+def test_text_labels_a_head_and_early_stopping(folder):
+    text = CONFIG.replace('"regression"', '"classification"\ntarget = "label"')
+    assert train(text + "validation_fraction = 0.2\npatience = 2\n[model.head]\n").exit_code == 0
+    run("predict", "out/model.safetensors", "data.npz", "--out", "y.csv")
+    rows = list(csv.reader(Path("y.csv").read_text().splitlines()))
+    assert (len(rows), rows[0], rows[1], rows[-1]) == (81, ["prediction"], ["early"], ["late"])
+
+
+def test_variants_and_seeds(folder):
+    text = CONFIG + "[variants.long]\n[variants.short]\ntraining.steps = 5\n"
+    assert train(text, "--seeds", 2).exit_code == 0
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    long, short = metrics["variants"].values()
+    errors = [trial["test_rmse"] for trial in long["runs"]]
+    assert errors[0] != errors[1]
+    assert metrics["test_rmse"] == np.mean(errors) < short["mean"]["test_rmse"]
+    assert long["std"]["test_rmse"] == np.std(errors, ddof=1)
+    assert len(list(folder.rglob("*.safetensors"))) == 4
+
+
+def test_a_diverged_run_keeps_its_last_good_model(folder):
+    result = train(CONFIG + 'optimizer = "sgd"\nlearning_rate = 1e12\nclip = 0\n')
+    assert result.exit_code == 1
+    assert re.search(r"diverged at step \d+.*model.partial.safetensors", result.output)
+    assert np.isfinite(dk.load("out/model.partial.safetensors").predict([1.7e9])).all()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"rbf"', '"gauss"', r"model.layers\[0\].kernel.type: 'gauss' is not one of 'rbf', 'lap"),
+        ("steps", "stpes", "training: unknown key 'stpes'; the valid keys are steps, batch_size"),
+        ("steps = 200", 'optimizer = "adm"', "training.optimizer: .*'adam', 'adamw' or 'sgd'"),
+        ("steps = 200", "steps = 0", "training.steps: .*greater than 0"),
+        (", dim = 1", "", r"model.layers\[0\].algebra.dim: this key is required"),
+        ('source = "file"', "", "data.source: this key is required"),
+        ('{ type = "rbf" }', '"rbf"', r"kernel: must be a table"),
+        ("dim = 1", "dim = 3", r"shape \(3,\).*dim = 1"),
+        ("data.npz", "absent.npz", "No such file.*absent.npz"),
+        ("task =", 'target = "z"\ntask =', "no array named 'z'. It has: X, y, label"),
+        ("[training]", "[training", "not valid UTF-8 TOML.*line 11"),
+    ],
+)
+def test_a_wrong_config_names_the_key_and_the_choices(folder, old, new, message):
+    result = train(CONFIG.replace(old, new))
+    assert result.exit_code == 2
+    assert re.search(message, result.output)
+
+
+def test_nested_kernel_tables(folder):
+    product = '{ type = "matrix_product", kernel = { type = "laplacian" }, a_blocks_of_ones = 2 }'
+    kernel = f'{{ type = "sum", parts = [{product}, {{ type = "periodic", period = 3 }}] }}'
+    Path("run.toml").write_text(
+        CONFIG.replace('{ type = "rbf" }', kernel).replace("dim = 1", "dim = 4")
+    )
+    built = read_config(Path("run.toml"))["default"].model.layers[0].build().kernel
+    np.testing.assert_array_equal(built.left.a, np.kron(np.eye(2), np.ones((2, 2))))
+    assert built.right.kernel.period == pytest.approx(3)

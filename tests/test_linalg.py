@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reference import assert_close, check_derivatives, normal, with_eigenvalues
+from scipy import stats
+
+from deepkernel import linalg
+from deepkernel.sampling import shuffled_indices
+
+SPECTRA = {
+    "decaying": 0.8 ** np.arange(150),
+    "crowded": np.linspace(0.5, 1, 150),
+    "barely_apart": np.r_[np.ones(149), 1.01],
+    "tied": np.r_[np.linspace(0, 1, 147), 2, 2, 2],
+    "rank_one": np.r_[np.zeros(149), 7],
+    "identity": np.ones(150),
+    "zero": np.zeros(150),
+}
+value_and_gradient = jax.jit(jax.value_and_grad(linalg.top_eigenvalue))
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_lanczos_finds_the_top_eigenvalue_and_a_subgradient(name, is_complex, tolerance, rng):
+    matrix, top = with_eigenvalues(rng, SPECTRA[name], is_complex), SPECTRA[name].max()
+    value, gradient = value_and_gradient(matrix)
+    assert_close(value, top, tolerance)
+    assert_close(np.trace(gradient).real, 1.0, tolerance)
+    assert_close(np.sum(np.asarray(gradient) * matrix).real, top, tolerance)
+
+
+@pytest.mark.parametrize("size", [4, 110])
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_two_derivatives_of_a_generalized_eigenvalue(size, is_complex, x64, rng):
+    def top(factors):
+        a, b = (linalg.Hermitian(f @ f.conj().T / size, shift=0.5) for f in factors)
+        return linalg.generalized_top_eigenvalue(a, b)
+
+    check_derivatives(top, list(normal(rng, 2, size, size, is_complex=is_complex)), rng)
+
+
+def test_second_derivatives_agree_in_every_mode_and_inside_a_scan(x64, rng):
+    base, direction = with_eigenvalues(rng, [1, 2, 4]), with_eigenvalues(rng, [-1, 0.5, 1])
+    values, vectors = np.linalg.eigh(base)
+    expected = 2 * np.sum((vectors[:, :2].T @ direction @ vectors[:, 2]) ** 2 / (4 - values[:2]))
+
+    def top(t):
+        def step(total, _):
+            return total + linalg.top_eigenvalue(base + t * direction) / 2, None
+
+        return jax.lax.scan(step, 0.0, length=2)[0]
+
+    for outer in (jax.jacfwd, jax.jacrev):
+        for inner in (jax.jacfwd, jax.jacrev):
+            assert_close(jax.jit(outer(inner(top)))(0.0), expected, 1e-9)
+
+
+@pytest.mark.parametrize("matrix", [np.eye(3), np.zeros((3, 3)), np.ones((3, 3))])
+def test_second_derivative_is_finite_at_ties(matrix):
+    assert np.abs(jax.jit(jax.hessian(linalg.top_eigenvalue))(matrix)).max() < 10
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-12, 1.0, 1e12])
+def test_a_singular_gram_has_a_cholesky_factor(scale):
+    factor = np.asarray(linalg.cholesky(jnp.full((300, 300), scale)), float)
+    jitter = 4 * 308 * 2.0**-23 * (scale or 1)
+    assert_close(factor @ factor.T, scale + jitter * np.eye(300), 2e-5)
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 1000])
+def test_shuffle_is_a_permutation_that_can_be_read_in_pieces(size):
+    order = shuffled_indices(jax.random.key(0), size, size)
+    np.testing.assert_array_equal(np.sort(order), np.arange(size))
+    tail = shuffled_indices(jax.random.key(0), size, size - size // 2, size // 2)
+    np.testing.assert_array_equal(tail, order[size // 2 :])
+
+
+@pytest.mark.parametrize("size", [5, 20])
+def test_shuffle_draws_pairs_uniformly(size):
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    first, second = np.asarray(jax.vmap(lambda key: shuffled_indices(key, size, 2))(keys)).T
+    counts = np.bincount(first * size + second, minlength=size**2).reshape(size, size)
+    assert stats.chisquare(counts[~np.eye(size, dtype=bool)]).pvalue > 1e-4
