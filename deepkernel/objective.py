@@ -33,7 +33,7 @@ class Objective(eqx.Module):
             raise ValueError(f"The history already uses {taken.pop()!r}: rename that regularizer.")
 
     def check_data(self, model: Any, X: Array, y: Array) -> None:
-        """Raise now what `jit` would hide later, such as a label that the model has no class for."""
+        """Raise now what `jit` would hide later, such as a label beyond the model's classes."""
         outputs = eqx.filter_eval_shape(lambda: forward(prepared(model), X))
         jax.eval_shape(lambda outputs: self.loss(outputs, y), outputs)
 

@@ -6,6 +6,7 @@ from reference import assert_close, check_derivatives, normal, with_eigenvalues
 from scipy import stats
 
 from deepkernel import linalg
+from deepkernel.linalg.cholesky import vector_solvers
 from deepkernel.sampling import shuffled_indices
 
 SPECTRA = {
@@ -66,6 +67,14 @@ def test_a_singular_gram_has_a_cholesky_factor(scale):
     factor = np.asarray(linalg.cholesky(jnp.full((300, 300), scale)), float)
     jitter = 4 * 308 * 2.0**-23 * (scale or 1)
     assert_close(factor @ factor.T, scale + jitter * np.eye(300), 2e-5)
+
+
+def test_blocked_solves_match_numpy(x64, rng):
+    factor = np.linalg.cholesky(with_eigenvalues(rng, np.linspace(1, 9, 803), is_complex=True))
+    rhs = normal(rng, 803, is_complex=True)
+    lower, upper = jax.jit(lambda L, b: [solve(b) for solve in vector_solvers(L)])(factor, rhs)
+    assert_close(lower, np.linalg.solve(factor, rhs), 1e-12)
+    assert_close(upper, np.linalg.solve(factor.conj().T, rhs), 1e-12)
 
 
 @pytest.mark.parametrize("size", [1, 2, 17, 1000])

@@ -18,6 +18,7 @@ from .. import linalg
 _MATMUL_RADIUS = 64.0
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def weighted_sum(
     term: Callable[..., Array],
     X: Inexact[Array, "n D"],
@@ -25,41 +26,55 @@ def weighted_sum(
     weights: Float[Array, " D"],
     *parameters: Array,
 ) -> Float[Array, "n m"]:
-    """`Σ_a weights_a·term(x − z, *parameters)_a`, for an even `term` of a `(D, m)` array.
+    """`Σ_a weights_a·term(x − z, *parameters)_a`. No `Z` means `X` itself.
 
-    No `Z` means `X` itself.
+    `term` is even, and acts entry by entry on a `(D, m)` array.
     """
-    if Z is None:
-        return _symmetric_sum(term, X, (weights, *parameters))
+    return _sum_by_rows(term, X, X if Z is None else Z, weights, *parameters)
+
+
+def _sum_by_rows(
+    term: Callable[..., Array], X: Array, Z: Array, weights: Array, *parameters: Array
+) -> Array:
     columns = Z.T
     return linalg.map_rows(
         lambda x: linalg.matmul(weights, term(x[:, None] - columns, *parameters)), X, Z.size
     )
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _symmetric_sum(term: Callable[..., Array], X: Array, parameters: tuple[Array, ...]) -> Array:
-    return weighted_sum(term, X, X, *parameters)
-
-
-@partial(_symmetric_sum.defjvp, symbolic_zeros=True)
+@partial(weighted_sum.defjvp, symbolic_zeros=True)
 def _(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """Differentiates the left argument and mirrors it, which spares the costlier half."""
-    X, parameters = primals
+    """One pass for each argument that moves. Each transposes into a matrix-vector product a row,
+    which is faster than accumulating one argument's gradient over the other's rows.
+    """
+    X, Z, weights, *parameters = primals
+    moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
+    dX, dZ, *changes = eqx.filter(tangents, moves)
+    slope = jax.grad(lambda differences: term(differences, *parameters).sum())
 
-    def is_moving(tangent: Any) -> bool:
-        return not isinstance(tangent, SymbolicZero)
+    def through_rows(rows: Array, change: Array, others: Array) -> Array:
+        columns = others.T
+        return linalg.map_rows(
+            lambda row: linalg.matmul(row[1], slope(row[0][:, None] - columns)).real,
+            (rows, change * weights[None]),
+            others.size,
+        )
 
-    moves = jax.tree.map(is_moving, tangents)
-    moving, fixed = eqx.partition(primals, moves)
-    dX, changes = eqx.filter(tangents, moves)
-
-    def one_sided(moving: Any) -> Array:
-        left, values = eqx.combine(moving, fixed)
-        return weighted_sum(term, left, X, *values)
-
-    _, half = jax.jvp(one_sided, (moving,), ((dX, jax.tree.map(lambda x: x / 2, changes)),))
-    return _symmetric_sum(term, X, parameters), half + half.T
+    value = weighted_sum(term, *primals)
+    others = X if Z is None else Z
+    total = jnp.zeros_like(value) if dX is None else through_rows(X, dX, others)
+    if Z is None:
+        total = total + total.T
+    elif dZ is not None:
+        total = total + through_rows(Z, dZ, X).T
+    if jax.tree.leaves(changes):
+        moving, fixed = eqx.partition([weights, *parameters], list(moves[2:]))
+        total += jax.jvp(
+            lambda moving: _sum_by_rows(term, X, others, *eqx.combine(moving, fixed)),
+            (moving,),
+            (changes,),
+        )[1]
+    return value, total
 
 
 def l1(

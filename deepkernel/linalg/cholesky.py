@@ -1,10 +1,18 @@
 """Cholesky factors of Gram matrices, and solves with them."""
 
+import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
+
+from .basics import matmul
+
+_BLOCKED_FROM = 800  # rows
+_BLOCKS = 4
 
 
 def cholesky(gram: Inexact[Array, "n n"], jitter: float = 0.0) -> Inexact[Array, "n n"]:
@@ -36,3 +44,39 @@ def solve_upper(
     """`L*⁻¹ rhs`."""
     solution = solve_triangular(factor, rhs.reshape(len(rhs), -1), lower=True, trans="C")
     return solution.reshape(rhs.shape)
+
+
+def vector_solvers(
+    factor: Inexact[Array, "n n"],
+) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
+    """`solve_lower` and `solve_upper` for an iteration that calls them on one vector at a time.
+
+    A triangular solve with one vector is several times slower than a product, so a large factor's
+    diagonal blocks are inverted once.
+    """
+    if len(factor) < _BLOCKED_FROM:
+        return partial(solve_lower, factor), partial(solve_upper, factor)
+    edges = [len(factor) * block // _BLOCKS for block in range(_BLOCKS + 1)]
+    blocks = [
+        (
+            slice(start, stop),
+            factor[start:stop, :start],
+            solve_lower(factor[start:stop, start:stop], jnp.eye(stop - start, dtype=factor.dtype)),
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+    def lower(rhs: Array) -> Array:
+        solved = rhs[:0]
+        for rows, panel, inverse in blocks:
+            solved = jnp.concatenate([solved, matmul(inverse, rhs[rows] - matmul(panel, solved))])
+        return solved
+
+    def upper(rhs: Array) -> Array:
+        rhs, parts = rhs.conj(), []
+        for rows, panel, inverse in reversed(blocks):
+            parts.append(matmul(rhs[rows], inverse))
+            rhs = rhs[: rows.start] - matmul(parts[-1], panel)
+        return jnp.concatenate(parts[::-1]).conj()
+
+    return lower, upper

@@ -10,7 +10,7 @@ from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Inexact
 
 from .basics import adjoint, matmul
-from .cholesky import solve_lower, solve_upper
+from .cholesky import vector_solvers
 from .lanczos import lanczos
 from .operators import Hermitian
 
@@ -36,14 +36,13 @@ def find_top_eigenvector(
 
     if isinstance(b.matrix, Array) or size <= FACTOR_LIMIT:
         factor = jax.lax.linalg.cholesky(b.dense(size, dtype), symmetrize_input=False)
+        lower, upper = vector_solvers(factor)
 
         def solve(vector: Array) -> Array:
-            return solve_upper(factor, solve_lower(factor, vector))
+            return upper(lower(vector))
 
-        whitened, residual = _search(
-            lambda vector: solve_lower(factor, a.mv(solve_upper(factor, vector))), start
-        )
-        vector = solve_upper(factor, whitened)
+        whitened, residual = _search(lambda vector: lower(a.mv(upper(vector))), start)
+        vector = upper(whitened)
     else:
 
         def solve(vector: Array) -> Array:
