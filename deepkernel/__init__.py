@@ -1,9 +1,9 @@
 """Deep learning with kernels: deep RKHMs and Perron–Frobenius norms, in JAX."""
 
-from . import algebras, kernels, layers, losses, regularizers, training
+from . import algebras, bounds, kernels, layers, losses, regularizers, training
 from .checks import NumericalError
-from .layers import LayerSpec
-from .models import DeepRKHM, Predictor
+from .layers import LayerSpec, PatchSpec
+from .models import DeepRKHM, Predictor, estimate_bound
 from .objective import Objective
 from .parameters import frozen, partition, positive, replace
 from .perron_frobenius import pf_norm
@@ -16,8 +16,11 @@ __all__ = [
     "ModelFileError",
     "NumericalError",
     "Objective",
+    "PatchSpec",
     "Predictor",
     "algebras",
+    "bounds",
+    "estimate_bound",
     "fit",
     "frozen",
     "kernels",

@@ -29,6 +29,25 @@ def training_curves(variants: Mapping[str, Sequence[Curves]], error: str) -> Fig
     return figure
 
 
+def gaps(variants: Mapping[str, Sequence[Curves]], error: str) -> Figure:
+    """The gap against training error, so that variants can be compared at an equal fit."""
+    figure = Figure(figsize=(5.5, 3.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for name, runs in variants.items():
+        best_so_far = [np.minimum.accumulate(run["train_error"]) for run in runs]
+        low, high = max(e[-1] for e in best_so_far), min(e[0] for e in best_so_far)
+        levels = np.geomspace(max(low, 1e-6 * high, 1e-30), max(high, 1e-30), 200)
+        gaps = [
+            np.interp(levels, e[::-1], run["gap"][::-1])
+            for e, run in zip(best_so_far, runs, strict=True)
+        ]
+        _band(axes, levels, gaps, name)
+    axes.set(xlabel=f"training {error}", ylabel="test − training", xscale="log")
+    axes.invert_xaxis()
+    axes.legend()
+    return figure
+
+
 def spectra(variants: Mapping[str, Sequence[np.ndarray]]) -> Figure:
     """Eigenvalues of the last layer's Gram matrix."""
     figure = Figure(figsize=(5.5, 3.6), dpi=110, layout="constrained")

@@ -30,7 +30,7 @@ def read_config(path: Path) -> dict[str, RunConfig]:
         )
     configs = {}
     for name, changes in variants.items():
-        table = _merged(base, changes)
+        table = _with_defaults(_merged(base, changes))
         try:
             configs[name] = RunConfig.model_validate(table, context={"folder": path.parent})
         except ValidationError as error:
@@ -49,12 +49,24 @@ def _merged(base: Any, changes: Any) -> Any:
     return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}
 
 
+def _with_defaults(table: dict[str, Any]) -> dict[str, Any]:
+    """Spell out the usual `type`s, and give each layer what `model.every_layer` holds."""
+    model = table.get("model")
+    if not isinstance(model, dict):
+        return table
+    model = {"type": "deep_rkhm", **model}
+    if isinstance(model.get("layers"), list):
+        shared = _merged({"type": "kernel"}, model.get("every_layer", {}))
+        model["layers"] = [_merged(shared, layer) for layer in model["layers"]]
+    return {**table, "model": model}
+
+
 def _describe(problem: Any, table: Any) -> str:
     key = ""
     for part in problem["loc"]:  # Pydantic adds the names of union members, which are no keys
         if isinstance(table, list) and isinstance(part, int):
             key, table = f"{key}[{part}]", table[part]
-        elif isinstance(table, dict) and part in table and part != table.get("type"):
+        elif isinstance(table, dict) and part in table:
             key, table = f"{key}.{part}", table[part]
     message, context = problem["msg"].removeprefix("Value error, "), problem.get("ctx", {})
     tag = context.get("discriminator", "").strip("'")

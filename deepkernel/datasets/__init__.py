@@ -2,5 +2,18 @@
 
 from .dataset import Dataset, digits, split
 from .files import read_array
+from .mnist_files import download_mnist, mnist, mnist_5k, mnist_from_folder
+from .synthetic import noisy_squares, squared_projections
 
-__all__ = ["Dataset", "digits", "read_array", "split"]
+__all__ = [
+    "Dataset",
+    "digits",
+    "download_mnist",
+    "mnist",
+    "mnist_5k",
+    "mnist_from_folder",
+    "noisy_squares",
+    "read_array",
+    "split",
+    "squared_projections",
+]

@@ -1,7 +1,6 @@
 """Every variant and seed of a config, and the folder that reports them."""
 
 import json
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,14 @@ from .. import plots
 from ..config import RunConfig
 from .trial import Trial, run_trial
 
-_OUTPUTS = ("metrics.json", "model*.safetensors", "models", "training.png", "spectrum.png")
+_OUTPUTS = (
+    "metrics.json",
+    "model*.safetensors",
+    "models",
+    "training.png",
+    "spectrum.png",
+    "gap.png",
+)
 
 
 def run_experiment(
@@ -40,7 +46,8 @@ def run_experiment(
             )
             trial = run_trial(config, optimizer, seed, path)
             if not trials:  # only now is there something to replace the earlier run with
-                shutil.rmtree(folder / "models", ignore_errors=True)
+                for stale in [*folder.glob("models/*-seed*.safetensors"), *folder.glob("gap.png")]:
+                    stale.unlink()
             trials.setdefault(name, []).append(trial)
             announce(name, trial.metrics)
             summary = _summarize(trials, configs)
@@ -77,6 +84,8 @@ def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: Path) -> No
     is_classification = "test_accuracy" in next(iter(curves.values()))[0]
     error = "error rate" if is_classification else config.report.metric.replace("_", " ") + " loss"
     plots.training_curves(curves, error).savefig(folder / "training.png")
+    if config.report.gap_at:
+        plots.gaps(curves, error).savefig(folder / "gap.png")
     spectra = {
         name: [run.spectrum for run in runs if run.spectrum is not None]
         for name, runs in trials.items()

@@ -41,6 +41,7 @@ def run_trial(
         with suppress(NumericalError):  # the next step reports it, and keeps the last good model
             checks.append({"step": progress.step, **task.scores(progress.model, report.metric)})
 
+    score(Progress(0, model, {}))
     try:
         result = fit(
             model,
@@ -66,13 +67,25 @@ def run_trial(
     rows = np.random.default_rng(seed).permutation(len(X))[: report.pf_samples]
     norms, spectrum = diagnose(result.model, X[rows], report.pf_ridge)
     trainable = jax.tree.leaves(partition(result.model)[0])
+    curves = {name: np.array([check[name] for check in checks]) for name in checks[0]}
+    matched = {f"gap_at_{level:g}": _gap_at(level, curves) for level in report.gap_at}
     metrics = {
         "seed": seed,
         **task.scores(result.model, report.metric),
+        **{name: gap for name, gap in matched.items() if gap is not None},
         **norms,
         "parameters": sum(leaf.size for leaf in trainable),
         "steps": int(result.state.step),
         "seconds": time.perf_counter() - started,
     }
-    curves = {name: np.array([check[name] for check in checks]) for name in checks[0]}
     return Trial(metrics, curves, spectrum)
+
+
+def _gap_at(level: float, curves: dict[str, np.ndarray]) -> float | None:
+    """The gap where the training error first falls to `level`, if it does between two checks."""
+    errors, gaps = curves["train_error"], curves["gap"]
+    after = int(np.argmax(errors <= level))
+    if after == 0:
+        return None
+    pair = [after, after - 1]
+    return float(np.interp(level, errors[pair], gaps[pair]))

@@ -11,6 +11,7 @@ from .matrix_base import (
     of_one_size,
 )
 from .matrix_features import MatrixPolynomial, MatrixProduct
+from .patches import PatchMean
 from .stationary import RBF, Laplacian, Matern12, Matern32, Matern52, Periodic, RationalQuadratic
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "MatrixProduct",
     "MatrixScaled",
     "MatrixSum",
+    "PatchMean",
     "Periodic",
     "Polynomial",
     "Product",

@@ -1,9 +1,21 @@
 """The links of a deep chain, and the specifications that they are built from."""
 
 from .base import Layer, Spec
+from .convnet import ConvNet
 from .dense import Dense
 from .kernel_layer import KernelLayer
 from .modules import apply_link
+from .patch import PatchLayer, PatchSpec
 from .spec import LayerSpec
 
-__all__ = ["Dense", "KernelLayer", "Layer", "LayerSpec", "Spec", "apply_link"]
+__all__ = [
+    "ConvNet",
+    "Dense",
+    "KernelLayer",
+    "Layer",
+    "LayerSpec",
+    "PatchLayer",
+    "PatchSpec",
+    "Spec",
+    "apply_link",
+]

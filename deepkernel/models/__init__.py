@@ -1,7 +1,8 @@
 """Deep chains of kernel layers, and models that take data in its own units."""
 
+from .bound_estimate import BoundEstimate, estimate_bound
 from .deep_rkhm import DeepRKHM
 from .prediction import predict
 from .predictor import Predictor, Scaler
 
-__all__ = ["DeepRKHM", "Predictor", "Scaler", "predict"]
+__all__ = ["BoundEstimate", "DeepRKHM", "Predictor", "Scaler", "estimate_bound", "predict"]

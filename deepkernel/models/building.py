@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_samples, require_choice, require_count, require_sample_shape
 from ..kernels import MatrixKernel
-from ..layers import Layer, Spec, apply_link
+from ..layers import KernelLayer, Layer, Spec, apply_link
 from ..layers.spec import unit_of
 from ..parameters import InUnits, frozen
 from ..sampling import shuffled_indices
@@ -65,6 +65,8 @@ def build_chain(
                 link = eqx.tree_at(lambda layer: layer._centers, link, replace_fn=frozen)
         chain.append(link)
         points = push(paramax.unwrap(link), points)[1]
+    if not any(isinstance(link, KernelLayer) for link in chain):
+        centers = None  # no layer would use them
     return tuple(chain), centers if train_centers else frozen(centers), input_kernel
 
 

@@ -19,16 +19,18 @@ class Scaler(eqx.Module):
     scale: np.ndarray
 
     @classmethod
-    def from_data(cls, values: np.ndarray, scaling: str = "standard") -> Self:
+    def from_data(cls, values: np.ndarray, scaling: str | float = "standard") -> Self:
         """`"standard"` gives each coordinate mean 0 and variance 1. `"shared"` does so with one
-        offset and one scale for all coordinates, which suits images.
+        offset and one scale for all coordinates, which suits images. A number just divides.
         """
+        shape = values.shape[1:]
+        if not isinstance(scaling, str):
+            return cls(np.zeros(shape), np.full(shape, float(scaling)))
         require_choice(scaling, SCALINGS, "scaling")
         values = values.astype(np.result_type(values, np.float64))
         axis = 0 if scaling == "standard" else None
         offset, scale = (0.0, 1.0) if scaling == "none" else (values.mean(axis), values.std(axis))
         is_constant = scale <= 1e-14 * np.abs(offset)
-        shape = values.shape[1:]
         return cls(np.full(shape, offset), np.full(shape, np.where(is_constant, 1.0, scale)))
 
     def apply(self, values: Any) -> np.ndarray:
