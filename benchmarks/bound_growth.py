@@ -36,7 +36,8 @@ def main(figure_path):
         slopes = [np.polyfit(np.log(SIZES), np.log(values), 1)[0] for values in (measured, bound)]
         ratios = measured / bound
         print(
-            f"| {name} | {ratios.min():.3f} to {ratios.max():.3f} | {slopes[0]:.2f} | {slopes[1]:.2f} |"
+            f"| {name} | {ratios.min():.3f} to {ratios.max():.3f} "
+            f"| {slopes[0]:.2f} | {slopes[1]:.2f} |"
         )
         (line,) = axes.loglog(SIZES, bound, label=f"{name}, bound")
         axes.plot(SIZES, measured, "o", color=line.get_color(), label=f"{name}, Monte Carlo")

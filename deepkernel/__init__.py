@@ -1,5 +1,7 @@
 """Deep learning with kernels: deep RKHMs and Perron–Frobenius norms, in JAX."""
 
+from paramax import unwrap
+
 from . import algebras, bounds, kernels, layers, losses, regularizers, training
 from .checks import NumericalError
 from .layers import LayerSpec, PatchSpec
@@ -34,4 +36,5 @@ __all__ = [
     "replace",
     "save",
     "training",
+    "unwrap",
 ]

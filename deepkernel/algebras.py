@@ -31,8 +31,7 @@ class Algebra(eqx.Module):
     dtype_name: str = eqx.field(static=True)
 
     def __init__(self, dim: Any, dtype: Any = float) -> None:
-        require_count(dim, "The size of an algebra's matrices")
-        self.dim = int(dim)
+        self.dim = require_count(dim, "The size of an algebra's matrices")
         # Python's float and complex follow JAX's default precision, whatever it is at each use.
         self.dtype_name = (
             dtype.__name__ if dtype is float or dtype is complex else np.dtype(dtype).name
@@ -198,9 +197,7 @@ class BlockDiagonal(Algebra):
     def __init__(self, blocks: Any, dtype: Any = float) -> None:
         if np.ndim(blocks) != 1 or len(blocks) == 0:
             raise ValueError(f"blocks must list the blocks' sizes, as in (2, 3); got {blocks!r}.")
-        for size in blocks:
-            require_count(size, "A block's size")
-        self.blocks = tuple(map(int, blocks))
+        self.blocks = tuple(require_count(size, "A block's size") for size in blocks)
         super().__init__(sum(self.blocks), dtype)
 
     @property

@@ -38,9 +38,10 @@ def require_choice(value: Any, choices: Collection[Any], name: str) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
-def require_count(value: Any, name: str) -> None:
+def require_count(value: Any, name: str) -> int:
     if not isinstance(value, int | np.integer) or value < 1:
         raise ValueError(f"{name} must be a positive integer; got {value!r}.")
+    return int(value)
 
 
 def as_inexact(values: Any) -> Inexact[Array, "..."]:
@@ -71,13 +72,7 @@ def host_samples(values: Any, name: str) -> np.ndarray:
         cast = given.astype(_working_dtype(given.dtype), copy=False)
     if cast.itemsize < given.itemsize:
         require_numbers(cast, f"{name}, cast to {cast.dtype},")
-    if (
-        given.size
-        and given.dtype.kind in "iuf"
-        and given.itemsize >= 4
-        and given.dtype != cast.dtype
-    ):
-        _refuse_merged_values(given.reshape(len(given), -1), cast.reshape(len(given), -1), name)
+    require_distinct_when_cast(given, name)
     return cast
 
 
@@ -103,27 +98,47 @@ def _working_dtype(dtype: Any) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float32 if dtype.itemsize < 4 else dtype)
 
 
-def _refuse_merged_values(given: np.ndarray, cast: np.ndarray, name: str) -> None:
+def require_distinct_when_cast(values: np.ndarray, name: str) -> None:
     """Refuse columns, such as timestamps, whose offset takes up the digits that tell rows apart."""
-    low, high = given.min(axis=0).astype(float), given.max(axis=0).astype(float)
+    dtype = _working_dtype(values.dtype)
+    if values.size == 0 or values.dtype.kind not in "iuf" or values.dtype == dtype:
+        return
+    values = values.reshape(len(values), -1)
+    low, high = values.min(axis=0).astype(float), values.max(axis=0).astype(float)
     size, spread = np.maximum(-low, high), high - low
-    rounding = size * np.finfo(cast.dtype).eps / 2
+    rounding = size * np.finfo(dtype).eps / 2
     varies = spread > 1e-12 * size
-    for column in np.flatnonzero(varies & (rounding > np.minimum(1e-4 * spread, 1.0))):
-        before, after = len(np.unique(given[:, column])), len(np.unique(cast[:, column]))
-        if after < 0.9 * before:
+    for column in np.flatnonzero(varies & (rounding > np.minimum(1e-3 * spread, 1.0))):
+        distinct = np.unique(values[:, column]).astype(float)
+        error, spacing = (
+            np.abs(distinct.astype(dtype) - distinct).max(),
+            np.median(np.diff(distinct)),
+        )
+        is_chance = (
+            len(distinct) < 16 and error < 1e-4
+        )  # a few ordinary values that happen to be close
+        if error > 0.1 * spacing and not is_chance:
             raise ValueError(
-                f"Casting {name} to {cast.dtype} would merge the {before} distinct values of "
-                f"column {column} (near {size[column]:.6g}) into {after}. Subtract the column's "
-                "mean in float64 first, or enable jax_enable_x64."
+                f"Column {column} of {name} has values {spacing:.3g} apart near "
+                f"{size[column]:.6g}, which {dtype} cannot tell apart. Subtract the column's mean "
+                "in float64 first, or enable jax_enable_x64."
             )
 
 
-def require_sample_shape(X: Any, shape: tuple[int, ...]) -> Any:
+def require_sample_shape(X: Any, shape: tuple[int, ...], name: str = "X") -> Any:
     """`X` with samples of `shape`. Scalars and vectors of length 1 pass for each other."""
     if X.shape[1:] != shape and {X.shape[1:], shape} != {(), (1,)}:
         raise ValueError(
-            f"Expected samples of shape {shape} along axis 0, but X has shape {X.shape}, so its "
-            f"samples have shape {X.shape[1:]}."
+            f"Expected samples of shape {shape} along axis 0, but {name} has shape {X.shape}, so "
+            f"its samples have shape {X.shape[1:]}."
         )
     return X.reshape(len(X), *shape)
+
+
+def require_type(value: Any, kind: Any, name: str, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}; got {value!r:.80}.")
+
+
+def require_key(key: Any) -> None:
+    require_type(key, Array | np.ndarray, "key", "a JAX key, such as jax.random.key(0)")

@@ -16,7 +16,7 @@ from .experiments import run_experiment
 from .models import Predictor
 from .models import predict as predict_outputs
 from .serialization import load
-from .training import TrainingDiverged, TrainingInterrupted
+from .training import TrainingInterrupted
 
 app = typer.Typer(
     help="Train deep RKHMs from a config, and predict with them.",
@@ -25,7 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace earlier results.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Delete all earlier results at --out.")
+]
 
 
 @app.command()
@@ -51,6 +53,8 @@ def train(
             keys = [key for key in mean if key.startswith(("test_", "gap"))]
             figures = [f"{_words(key)} {mean[key]:.4g} ± {std[key]:.2g}" for key in keys]
             typer.echo(f"{name}, {count} seeds: {', '.join(figures)}")
+    if summary["failures"]:
+        _fail("\n".join(summary["failures"]), 1)
     typer.echo(f"Wrote metrics.json, the model and figures to {out}")
 
 
@@ -93,7 +97,7 @@ def _print_trial(variant: str, metrics: dict[str, Any]) -> None:
     if "test_accuracy" in metrics:
         lines = {key: f"{metrics[key]:.2%}" for key in ("train_accuracy", "test_accuracy")}
     else:
-        lines = {key: f"{metrics[key]:.4g}" for key in ("train_rmse", "test_rmse", "gap")}
+        lines = {key: f"{metrics[key]:.4g}" for key in ("train_rmse", "test_rmse")}
     if "pf_norm" in metrics:
         layers = ", ".join(f"{norm:.4g}" for norm in metrics["pf_norms"]) or "none"
         lines["PF norm"] = (
@@ -119,8 +123,6 @@ def _reported_errors() -> Iterator[None]:
         yield
     except TrainingInterrupted as stop:
         _fail(stop.reason, 130)
-    except TrainingDiverged as stop:
-        _fail(stop.reason, 1)
     except NumericalError as error:
         _fail(str(error), 1)
     except (ValueError, OSError, ModuleNotFoundError) as error:

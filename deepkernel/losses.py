@@ -76,15 +76,25 @@ def _require_labels(labels: np.ndarray, classes: int) -> None:
         )
 
 
-def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
-    predictions, targets = as_inexact(predictions), as_inexact(targets)
+def aligned_targets(predictions: Array, targets: Any) -> Any:
+    """`targets` in the predictions' shape if both have one number a sample, so none broadcasts."""
+    if jnp.iscomplexobj(targets) and not jnp.iscomplexobj(predictions):
+        raise ValueError(
+            "The targets are complex and the outputs real. Give the algebras dtype=complex."
+        )
     one_per_sample = all(
         array.ndim > 0 and array.size == len(array) == predictions.size
         for array in (predictions, targets)
     )
-    if predictions.ndim == 0 or (predictions.shape != targets.shape and not one_per_sample):
+    return targets.reshape(predictions.shape) if one_per_sample else targets
+
+
+def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
+    predictions = as_inexact(predictions)
+    targets = aligned_targets(predictions, as_inexact(targets))
+    if predictions.ndim == 0 or predictions.shape != targets.shape:
         raise ValueError(
             f"The predictions have shape {predictions.shape} and the targets {targets.shape}. "
             "Reshape the targets, or change the last layer's algebra to match them."
         )
-    return predictions - targets.reshape(predictions.shape)
+    return predictions - targets

@@ -5,10 +5,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import losses
-from .checks import as_samples
+from .checks import as_samples, require_type
 from .models.prediction import forward, prepared
 
 
@@ -27,6 +28,10 @@ class Objective(eqx.Module):
         loss: Callable[..., Array] = losses.mse,
         regularizers: Mapping[str, Callable[..., Array]] | None = None,
     ) -> None:
+        require_type(loss, Callable, "loss", "a function, such as losses.mse")
+        require_type(
+            regularizers, Mapping | None, "regularizers", 'a dict, such as {"norm": RKHMNorm(0.1)}'
+        )
         self.loss = loss
         self.regularizers = dict(regularizers or {})
         if taken := {"loss", "objective"} & set(self.regularizers):
@@ -35,18 +40,22 @@ class Objective(eqx.Module):
     def check_data(self, model: Any, X: Array, y: Array) -> None:
         """Raise now what `jit` would hide later, such as a label beyond the model's classes."""
         outputs = eqx.filter_eval_shape(lambda: forward(prepared(model), X))
-        jax.eval_shape(lambda outputs: self.loss(outputs, y), outputs)
+        jax.eval_shape(lambda outputs: self.score(outputs, y), outputs)
+
+    def score(self, outputs: Array, targets: Any) -> Float[Array, ""]:
+        """The loss alone."""
+        return self.loss(outputs, losses.aligned_targets(outputs, targets))
 
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """The total, and its terms by name: `"loss"` and each regularizer, weight included."""
-        X, y = as_samples(batch[0], "X"), batch[1]
+        X, y = as_samples(batch[0], "X"), jnp.asarray(batch[1])
         model = prepared(model)
         count = 1 + len(self.regularizers)
         model_key, *keys = [None] * count if key is None else jax.random.split(key, count)
-        terms = {"loss": self.loss(forward(model, X, model_key), y)}
+        terms = {"loss": self.score(forward(model, X, model_key), y)}
         # Sorted, because JAX sorts a dict's keys on the way into `jit`.
         for name, term_key in zip(sorted(self.regularizers), keys, strict=True):
             terms[name] = self.regularizers[name](model, (X, y), key=term_key)
-        return jax.tree.reduce(jax.numpy.add, terms), terms
+        return jax.tree.reduce(jnp.add, terms), terms

@@ -34,9 +34,12 @@ class Positive(Parameter):
 
     log_value: Float[Array, "..."] | paramax.NonTrainable
     name: str = eqx.field(static=True)
+    is_scalar: bool = eqx.field(static=True)
 
-    def __init__(self, value: Any, name: str = "The value") -> None:
+    def __init__(self, value: Any, name: str = "The value", is_scalar: bool = False) -> None:
         array = as_inexact(_thawed(value))
+        if is_scalar and array.ndim:
+            raise ValueError(f"{name} must be one number; got shape {array.shape}.")
         known = on_host(array)
         low, high = math.exp(-_LOG_LIMIT), math.exp(_LOG_LIMIT)
         if jnp.iscomplexobj(array) or (
@@ -44,13 +47,13 @@ class Positive(Parameter):
         ):
             raise ValueError(f"{name} must be positive, from {low:.0e} to {high:.0e}; got {known}.")
         self.log_value = _frozen_like(value, jnp.log(array))
-        self.name = name
+        self.name, self.is_scalar = name, is_scalar
 
     def unwrap(self) -> Array:
         return _bounded_exp(paramax.unwrap(self.log_value))
 
     def holding(self, value: Any) -> "Positive":
-        return Positive(value, self.name)
+        return Positive(value, self.name, self.is_scalar)
 
 
 class Unset(Positive):
@@ -119,6 +122,10 @@ def positive(value: Any, name: str = "The value") -> Positive:
     return Positive(value, name)
 
 
+def positive_scalar(value: Any, name: str) -> Positive:
+    return Positive(value, name, is_scalar=True)
+
+
 def unconstrained(value: Any) -> Inexact[Array, "..."] | paramax.NonTrainable:
     """`value` as an array, still frozen if it was."""
     return _frozen_like(value, as_inexact(_thawed(value)))
@@ -149,10 +156,10 @@ def partition(model: PyTree) -> tuple[PyTree, PyTree]:
 def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
     """A copy of `tree` with `value` at `where(tree)`, constrained and frozen like the old one.
 
-    Works under `jit`, `grad` and `vmap`.
+    If `where` gives a tuple, so does `value`. Works under `jit`, `grad` and `vmap`.
     """
 
-    def substitute(old: Any) -> Any:
+    def successor(old: Any, value: Any) -> Any:
         old = _unbox(old)
         if isinstance(old, Parameter):
             new = old.holding(value)
@@ -160,11 +167,35 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
             new = unconstrained(value)
         else:
             return value
-        return new if jax.tree.leaves(partition(old)[0]) else frozen(new)
+        return frozen(new) if is_fixed(old) else new
 
     # In a box a parameter survives the property that would unwrap it, so `where` can point to it.
     boxed = jax.tree.map(lambda x: _Box(x) if _is_wrapper(x) else x, tree, is_leaf=_is_wrapper)
-    return _unbox(eqx.tree_at(where, boxed, replace_fn=substitute))
+
+    def is_stored(node: Any) -> bool:
+        return any(x is node for x in jax.tree.leaves(boxed, is_leaf=lambda x: x is node))
+
+    target = where(boxed)
+    is_several = isinstance(target, tuple | list) and not is_stored(target)
+    if not all(map(is_stored, target if is_several else [target])):
+        raise ValueError(
+            "where must point to a stored part of the tree, not to something computed from it. For "
+            "a whole layer use model.chain[j], and for its coefficients, weights."
+        )
+    if not is_several:
+        return _unbox(
+            eqx.tree_at(where, boxed, successor(target, value), is_leaf=lambda x: x is None)
+        )
+    if not isinstance(value, tuple | list) or len(value) != len(target):
+        raise ValueError(
+            f"where points to {len(target)} parts, so value must be a tuple of as many."
+        )
+    return _unbox(eqx.tree_at(where, boxed, list(map(successor, target, value))))
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether `value` is a wrapper with nothing in it that trains."""
+    return _is_wrapper(value) and not jax.tree.leaves(partition(value)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +220,7 @@ def _thawed(value: Any) -> Any:
 
 
 def _frozen_like(value: Any, array: Array) -> Array | paramax.NonTrainable:
-    return paramax.NonTrainable(array) if _is_frozen(value) else array
+    return paramax.NonTrainable(array) if is_fixed(value) else array
 
 
 def _bounded_exp(log_value: Array) -> Array:

@@ -169,6 +169,4 @@ def _inputs(batch: Any, subsample: int | None, key: PRNGKeyArray | None) -> Arra
 
 
 def _checked_subsample(subsample: int | None) -> int | None:
-    if subsample is not None:
-        require_count(subsample, "subsample")
-    return subsample
+    return None if subsample is None else require_count(subsample, "subsample")

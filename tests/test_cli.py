@@ -11,6 +11,7 @@ import deepkernel as dk
 from deepkernel import datasets
 from deepkernel.cli import app
 from deepkernel.config import read_config
+from deepkernel.models import Scaler
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 CONFIG = """
@@ -101,9 +102,12 @@ def test_variants_and_seeds(folder):
     assert len(list(folder.rglob("*.safetensors"))) == 4
 
 
-def test_a_diverged_run_keeps_its_last_good_model(folder):
-    result = train(CONFIG + 'optimizer = "sgd"\nlearning_rate = 1e12\nclip = 0\n')
+def test_a_diverged_run_keeps_its_last_good_model_and_the_others_go_on(folder):
+    wild = 'training = { optimizer = "sgd", learning_rate = 1e12, clip = 0 }'
+    result = train(f"{CONFIG}[variants.wild]\n{wild}\n[variants.tame]\n")
     assert result.exit_code == 1
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert (list(metrics["variants"]), len(metrics["failures"])) == (["tame"], 1)
     assert re.search(r"diverged at step \d+.*model.partial.safetensors", result.output)
     assert np.isfinite(dk.load("out/model.partial.safetensors").predict([1.7e9])).all()
 
@@ -128,6 +132,26 @@ def test_a_wrong_config_names_the_key_and_the_choices(folder, old, new, message)
     result = train(CONFIG.replace(old, new))
     assert result.exit_code == 2
     assert re.search(message, result.output)
+
+
+def test_a_late_variant_is_refused_before_any_training(folder):
+    result = train(CONFIG + "[variants.a]\n[variants.b]\ndata.shape = [2]\n")
+    assert "Variant b: data.shape" in result.output
+    assert not Path("out").exists()
+
+
+def test_a_reshaping_model_takes_the_datas_own_shape():
+    values = np.arange(24.0).reshape(6, 2, 2)
+    np.testing.assert_array_equal(
+        Scaler.from_data(values, 2.0, (4,)).apply(values), values.reshape(6, 4) / 2
+    )
+
+
+def test_every_layer_reaches_patch_layers(folder):
+    layers = 'every_layer = { kernel.type = "rbf", jitter = 0.5 }\n'
+    layers += 'layers = [{ type = "patch", channels = 2 }]'
+    Path("run.toml").write_text(f'data.source = "digits"\n[model]\n{layers}')
+    assert read_config(Path("run.toml"))["default"].model.layers[0].jitter == 0.5
 
 
 def test_nested_kernel_tables(folder):

@@ -25,7 +25,7 @@ def idx(array):
 def folder(tmp_path):
     for name in mnist_files.CHECKSUMS:
         array = (IMAGES if "images" in name else LABELS)[: 30 if "train" in name else 4]
-        (tmp_path / name).write_bytes(gzip.compress(idx(array)))
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress(idx(array)))
     return tmp_path
 
 
@@ -71,7 +71,7 @@ def test_download_is_checked_and_cached(folder, monkeypatch):
             with pytest.raises(ValueError, match="SHA256"):
                 download()
             for name in mnist_files.CHECKSUMS:
-                digest = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+                digest = hashlib.sha256((folder / f"{name}.gz").read_bytes()).hexdigest()
                 monkeypatch.setitem(mnist_files.CHECKSUMS, name, digest)
             requests.clear()
             download()

@@ -15,6 +15,8 @@ SPECTRA = {
     "barely_apart": np.r_[np.ones(149), 1.01],
     "tied": np.r_[np.linspace(0, 1, 147), 2, 2, 2],
     "rank_one": np.r_[np.zeros(149), 7],
+    "huge": 1e25 * 0.8 ** np.arange(150),
+    "tiny": 1e-25 * 0.8 ** np.arange(150),
     "identity": np.ones(150),
     "zero": np.zeros(150),
 }

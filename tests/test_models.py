@@ -224,6 +224,14 @@ def test_bad_input_is_named(rng):
         small_model(X, centers="fixed")
     with pytest.raises(ValueError, match="leave num_centers out"):
         small_model(X, centers="all")
+    with pytest.raises(ValueError, match="use predict"):
+        model(X)
+    with pytest.raises(ValueError, match=r"model.chain\[j\]"):
+        dk.replace(model, lambda m: m.layers[0], model.chain[0])
+    with pytest.raises(ValueError, match="Set weights"):
+        dk.replace(model, lambda m: m.layers[0].coefficients, np.ones((6, 3)))
+    with pytest.raises(ValueError, match="MLP takes 5 numbers"):
+        small_model(X, head=eqx.nn.MLP(5, 1, 2, 1, key=KEY)).predict(X)
     with pytest.raises(ValueError, match="head="):
         dk.DeepRKHM.from_data(X, [jnp.tanh], key=KEY)
     with pytest.raises(dk.NumericalError, match="row 0"):

@@ -48,6 +48,14 @@ def test_shifting_by_the_total_stride_shifts_the_output_by_one(stride, shift, rn
     assert not np.allclose(half_shifted[:, 1:, 1:], outputs[:, :-1, :-1], rtol=1e-3)
 
 
+def test_fixed_free_centers_after_a_patch_layer(rng):
+    specs = [patch_spec(), dk.LayerSpec(kernels.RBF(), algebras.Diagonal(1))]
+    model = dk.DeepRKHM.from_data(
+        normal(rng, 4, 6, 6), specs, centers="free", train_centers=False, key=KEY
+    )
+    assert sum(leaf.size for leaf in jax.tree.leaves(dk.partition(model.chain[1])[0])) == 12 + 1 + 4
+
+
 def test_centers_avoid_blank_patches(rng):
     X = np.zeros((4, 12, 12))
     X[:, 5, 5] = 1

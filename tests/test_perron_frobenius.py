@@ -156,9 +156,19 @@ def test_two_derivatives_without_a_dense_matrix(matrix_free, x64, rng):
         ((np.eye(2), np.eye(3)), "2 rows and gram_out 3"),
         ((np.ones((2, 3)), np.eye(2)), "square"),
         ((np.eye(2), np.tril(np.ones((2, 2)))), "not Hermitian"),
+        ((np.eye(2), -np.eye(2)), "negative diagonal"),
         ((np.eye(2), np.eye(2), -1.0), "ridge"),
     ],
 )
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         dk.pf_norm(*arguments)
+
+
+@pytest.mark.parametrize("radius", [1.3, 7.0])
+def test_clustered_inputs_near_the_limit_of_float32(radius, rng):
+    centers = normal(rng, 6, 4)
+    centers *= radius / np.linalg.norm(centers, axis=1, keepdims=True)
+    X = (np.repeat(np.r_[centers, -centers], 10, 0) + 0.02 * normal(rng, 120, 4)).astype("f")
+    expected = reference.pf_norm(sk.RBF()(X.astype(float)), sk.RBF(0.1)(X.astype(float)), 2e-5)
+    assert_close(dk.pf_norm(kernels.RBF().gram(X), kernels.RBF(0.1).gram(X), 2e-5), expected, 1e-2)

@@ -154,7 +154,9 @@ def test_a_users_kernel_needs_one_method(rng):
     expected = sk.RationalQuadratic(2**0.5, 1.0)(X)
     for width in (2.0, dk.positive(2.0), dk.frozen(2.0)):
         assert_close((Cauchy(width) + kernels.RBF()).gram(X), expected + sk.RBF()(X), 1e-6)
-    assert eqx.filter_grad(lambda k: k.gram(X).sum())(Cauchy(2.0)).width > 0
+    for width in (2.0, 2):
+        assert eqx.filter_grad(lambda k: k.gram(X).sum())(Cauchy(width)).width > 0
+    assert Cauchy([1.0, 2.0]).width.shape == (2,)
 
 
 def test_a_composed_module_trains_with_the_kernel(x64, rng):
@@ -174,6 +176,20 @@ def test_constructors_and_replace_take_tracers(rng):
         return dk.replace(kernels.RBF(), lambda k: k.lengthscale, scale).gram(X).sum()
 
     assert_close(jax.jit(jax.vmap(jax.grad(total)))(jnp.full(2, 0.7)), [slope, slope], 1e-5)
+
+
+def test_replace_pairs_several_parts_with_their_values():
+    k = dk.replace(kernels.RBF(), lambda k: (k.lengthscale, k.variance), (0.5, 2.0))
+    assert_close([k.lengthscale, k.variance], [0.5, 2.0], 1e-6)
+
+
+def test_wrappers_nest_in_either_order():
+    k = kernels.RBF(dk.frozen(dk.positive(0.5)), dk.positive(dk.frozen(2.0)))
+    assert jax.tree.leaves(dk.partition(k)[0]) == []
+
+
+def test_a_few_close_values_are_not_taken_for_timestamps():
+    assert_close(kernels.RBF()([1.0, 2.0], [1 + 1e-8, 3.0]), np.exp(-0.5), 1e-6)
 
 
 def test_replace_keeps_the_constraint_and_the_freeze():
@@ -201,6 +217,9 @@ def test_hyperparameters_stay_in_range_under_any_step(name, step, rng):
         (lambda: kernels.RBF(variance=[1, 2]), "one number"),
         (lambda: kernels.RBF([1, 2]).gram(np.ones((4, 3))), r"\(2,\).*\(3,\)"),
         (lambda: kernels.RBF().gram(np.ones((4, 3)), np.ones((4, 1))), r"\(3,\) and \(1,\)"),
+        (lambda: dk.replace(kernels.RBF(), lambda k: k.variance, [1, 2]), "one number"),
+        (lambda: kernels.RBF()(1.7e9, 1.7e9 + 1), "Subtract the column's mean"),
+        (lambda: kernels.RBF().gram(1.7e9 + 120 * np.arange(50.0)), "Subtract the column's mean"),
         (lambda: kernels.RBF().gram([0.0, np.nan]), "row 1"),
         (lambda: kernels.RBF().gram([0.0, 1e300]), "float32.*row 1"),
         (lambda: kernels.RBF().gram(1.7e9 + np.arange(600.0)), "Subtract the column's mean"),

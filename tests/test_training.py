@@ -154,8 +154,38 @@ def test_validation_scores_the_loss_without_regularizers():
     linear = eqx.nn.Linear(2, 1, key=KEY)
     result = dk.fit(linear, X, y, objective=objective, steps=4, validation=(X[:9], y[:9]), key=KEY)
     error = np.mean((jax.vmap(result.model)(X[:9])[:, 0] - y[:9]) ** 2)
-    assert_close(result.validation["value"], [error], 1e-5)
+    assert_close(result.validation["value"][-1], error, 1e-5)
     assert_close(result.history["objective"], result.history["loss"] + 100, 1e-6)
+
+
+def test_a_users_loss_and_metric_never_broadcast():
+    def mine(predictions, targets):
+        return jnp.mean((predictions - targets) ** 2)
+
+    linear, options = eqx.nn.Linear(2, 1, key=KEY), {"steps": 3, "validation": (X, y), "key": KEY}
+    expected = dk.fit(linear, X, y, **options)
+    result = dk.fit(linear, X, y, objective=dk.Objective(mine), metric=mine, **options)
+    assert_close(result.history["loss"], expected.history["loss"], 1e-6)
+    assert_close(result.validation["value"], expected.validation["value"], 1e-6)
+
+
+def test_early_stopping_keeps_a_start_that_training_only_harms():
+    np.testing.assert_array_equal(fit_line(validation=(X, 0 * y), patience=1).model, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"objective": losses.mse}, r"dk.Objective\(losses.mse\)"),
+        ({"optimizer": optax.adam}, r"optax.adam\(1e-2\)"),
+        ({"validation": X}, "a pair"),
+        ({"callbacks": print}, "a list"),
+        ({"key": 0}, "jax.random.key"),
+    ],
+)
+def test_arguments_of_the_wrong_type_are_named(options, message):
+    with pytest.raises(TypeError, match=message):
+        fit_line(**options)
 
 
 def test_callbacks_and_the_progress_bar(capsys):
@@ -166,11 +196,12 @@ def test_callbacks_and_the_progress_bar(capsys):
     assert "/1000" in capsys.readouterr().err
 
 
-def test_an_interrupt_keeps_the_work():
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_an_interrupt_or_a_failing_callback_keeps_the_work(error):
     def interrupt(report):
-        raise KeyboardInterrupt
+        raise error
 
-    with pytest.raises(KeyboardInterrupt) as caught:
+    with pytest.raises(error) as caught:
         fit_line(check_every=10, callbacks=[interrupt])
     np.testing.assert_array_equal(caught.value.result.model, fit_line(steps=10).model)
 
@@ -200,6 +231,7 @@ def test_bad_input_is_named():
         (np.where(np.arange(60) == 7, np.nan, y), {}, "y has the value nan in row 7"),
         (y[:50], {}, "60 samples and y has 50"),
         (y, {"patience": 2}, "validation="),
+        (1j * np.ones((60, 3)), {}, "dtype=complex"),
         (y, {"batch_size": 0}, "batch_size"),
         (labels, {"objective": dk.Objective(losses.cross_entropy)}, "row 41"),
     ]:

@@ -65,6 +65,11 @@ class ArrayFile(_Source):
             require_numbers(y, self.target)
         if is_classification and y.size != len(y):
             raise ValueError(f"{self.target} must have one label a row; got shape {y.shape}.")
+        if is_classification and np.unique(y, return_counts=True)[1].min() < 2:
+            raise ValueError(
+                f"Some values of {self.target} occur only once, and a class needs two rows. If "
+                'they are quantities, use task = "regression".'
+            )
         y = y.ravel() if is_classification else y
         return datasets.split(
             X, y, self.test_fraction, is_classification=is_classification, seed=seed

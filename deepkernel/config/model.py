@@ -25,7 +25,7 @@ class Init(Section):
 
 
 class KernelLayerConfig(Section):
-    type: Literal["kernel"]
+    type: Literal["expansion"]
     kernel: KernelConfig
     algebra: AlgebraConfig
     whiten: bool = True

@@ -28,6 +28,8 @@ def read_config(path: Path) -> dict[str, RunConfig]:
         raise ConfigError(
             f"{path}: write each variant as [variants.NAME], in letters, digits, - or _."
         )
+    if isinstance(base.get("model"), dict):
+        base["model"].setdefault("type", "deep_rkhm")
     configs = {}
     for name, changes in variants.items():
         table = _with_defaults(_merged(base, changes))
@@ -44,7 +46,7 @@ def _merged(base: Any, changes: Any) -> Any:
     """Tables merge key by key, unless their kinds differ. Anything else is replaced."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    if any(tag in changes and changes[tag] != base.get(tag) for tag in ("type", "source")):
+    if any(tag in base and changes.get(tag, base[tag]) != base[tag] for tag in ("type", "source")):
         return changes
     return {**base, **{key: _merged(base.get(key), value) for key, value in changes.items()}}
 
@@ -56,8 +58,8 @@ def _with_defaults(table: dict[str, Any]) -> dict[str, Any]:
         return table
     model = {"type": "deep_rkhm", **model}
     if isinstance(model.get("layers"), list):
-        shared = _merged({"type": "kernel"}, model.get("every_layer", {}))
-        model["layers"] = [_merged(shared, layer) for layer in model["layers"]]
+        layers = [_merged(model.get("every_layer", {}), layer) for layer in model["layers"]]
+        model["layers"] = [{"type": "expansion", **x} if isinstance(x, dict) else x for x in layers]
     return {**table, "model": model}
 
 

@@ -14,11 +14,11 @@ from ..checks import require_choice
 from .dataset import Dataset
 
 MIRROR = "https://storage.googleapis.com/cvdf-datasets/mnist/"
-CHECKSUMS = {
-    "train-images-idx3-ubyte.gz": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-    "train-labels-idx1-ubyte.gz": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-    "t10k-images-idx3-ubyte.gz": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-    "t10k-labels-idx1-ubyte.gz": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+CHECKSUMS = {  # of the gzipped files
+    "train-images-idx3-ubyte": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+    "train-labels-idx1-ubyte": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+    "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+    "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
 }
 _PREFIXES = {"train": "train", "test": "t10k"}
 
@@ -39,7 +39,7 @@ def download_mnist(cache: str | Path | None = None, mirror: str = MIRROR) -> Pat
     pooch = _extra("pooch")
     folder = Path(pooch.os_cache("deepkernel") / "mnist" if cache is None else cache)
     for name, checksum in CHECKSUMS.items():
-        pooch.retrieve(mirror + name, f"sha256:{checksum}", fname=name, path=folder)
+        pooch.retrieve(f"{mirror}{name}.gz", f"sha256:{checksum}", f"{name}.gz", folder)
     return folder
 
 

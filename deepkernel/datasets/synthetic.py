@@ -8,9 +8,9 @@ from .dataset import Dataset
 def squared_projections(
     train: int = 10, test: int = 1000, dim: int = 10, noise: float = 1e-4, *, seed: int
 ) -> Dataset:
-    """Matrices to autoencode: `(0.1·Pz)²` entry by entry, with `z ~ N(0, 0.1²I)` in `dim` dimensions.
+    """Matrices to autoencode: `(0.1·Pz)²`, entry by entry.
 
-    `P` is standard normal, of shape `(dim², dim)`.
+    `P` is standard normal, of shape `(dim², dim)`, and `z ~ N(0, 0.1²I)`.
     """
     rng = np.random.default_rng(seed)
     projection = rng.normal(size=(dim**2, dim))

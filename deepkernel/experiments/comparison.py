@@ -9,12 +9,13 @@ import numpy as np
 
 from .. import plots
 from ..config import RunConfig
-from .trial import Trial, run_trial
+from ..training import TrainingDiverged
+from .trial import Trial, run_trial, set_up
 
 _OUTPUTS = (
     "metrics.json",
     "model*.safetensors",
-    "models",
+    "models/*-seed*.safetensors",
     "training.png",
     "spectrum.png",
     "gap.png",
@@ -31,29 +32,43 @@ def run_experiment(
 ) -> dict[str, Any]:
     """Run the trials, and return what `metrics.json` holds.
 
-    The report is rewritten after each trial, so a later failure loses none of them.
+    The report is rewritten after each trial. One that diverges is listed under `"failures"`, and
+    the others still run.
     """
     if not overwrite and any(any(folder.glob(pattern)) for pattern in _OUTPUTS):
-        raise FileExistsError(f"{folder} holds an earlier run. Use another --out, or --overwrite.")
+        raise FileExistsError(
+            f"{folder} holds an earlier run. Use another --out, or --overwrite to delete all of it."
+        )
+    for name, config in list(configs.items())[1:]:  # refuse a late variant before any training
+        try:
+            set_up(config, config.seed)
+        except ValueError as error:
+            raise ValueError(f"Variant {name}: {error}") from error
+    stale = {path for pattern in _OUTPUTS for path in folder.glob(pattern)}
     folder.mkdir(parents=True, exist_ok=True)
     trials: dict[str, list[Trial]] = {}
-    summary: dict[str, Any] = {}
+    failures: list[str] = []
     for name, config in configs.items():
         optimizer = config.training.build_optimizer()  # shared, so that seeds share a compilation
         for seed in range(config.seed, config.seed + (seeds or config.seeds)):
-            path = folder / (
-                f"models/{name}-seed{seed}.safetensors" if trials else "model.safetensors"
-            )
-            trial = run_trial(config, optimizer, seed, path)
-            if not trials:  # only now is there something to replace the earlier run with
-                for stale in [*folder.glob("models/*-seed*.safetensors"), *folder.glob("gap.png")]:
-                    stale.unlink()
-            trials.setdefault(name, []).append(trial)
-            announce(name, trial.metrics)
-            summary = _summarize(trials, configs)
-            (folder / "metrics.json").write_text(json.dumps(summary, indent=2) + "\n")
-            _draw(trials, config, folder)
-    return summary
+            is_first = not trials and not failures
+            path = folder / ("model" if is_first else f"models/{name}-seed{seed}")
+            try:
+                trial = run_trial(config, optimizer, seed, path.with_suffix(".safetensors"))
+            except TrainingDiverged as stop:
+                failures.append(f"{name}, seed {seed}: {stop.reason}")
+                stale.discard(path.with_suffix(".partial.safetensors"))
+            else:
+                stale.discard(path.with_suffix(".safetensors"))
+                trials.setdefault(name, []).append(trial)
+                announce(name, trial.metrics)
+            if trials:  # only now is there something to replace the earlier run with
+                while stale:
+                    stale.pop().unlink()
+                summary = {**_summarize(trials, configs), "failures": failures}
+                (folder / "metrics.json").write_text(json.dumps(summary, indent=2) + "\n")
+                _draw(trials, config, folder)
+    return {**(_summarize(trials, configs) if trials else {"variants": {}}), "failures": failures}
 
 
 def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Task:
         shape = tuple(config.data.shape or X.shape[1:])
         if math.prod(shape) != X[0].size:
             raise ValueError(f"data.shape is {list(shape)}, but a sample has {X[0].size} numbers.")
-        inputs = Scaler.from_data(X.reshape(len(X), *shape), config.data.scale_inputs)
+        inputs = Scaler.from_data(X, config.data.scale_inputs, shape)
         if data.is_classification:
             return cls(data, validation, inputs, None, np.unique(data.y_train))
         targets = Scaler.from_data(data.y_train, config.data.scale_targets)
@@ -46,12 +46,9 @@ class Task:
     def output_size(self) -> int:
         return self.data.y_train[0].size if self.labels is None else len(self.labels)
 
-    def scaled(self, X: np.ndarray) -> np.ndarray:
-        return self.inputs.apply(X.reshape(len(X), -1))
-
     def encoded(self, X: np.ndarray, y: np.ndarray, model: Any) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets for `model`. Classes become one-hot rows, which every loss takes."""
-        X = self.scaled(X)
+        X = self.inputs.apply(X)
         shape = eqx.filter_eval_shape(model, jnp.asarray(X[0])).shape
         if math.prod(shape) != self.output_size or (self.labels is not None and len(shape) != 1):
             raise ValueError(
@@ -74,7 +71,7 @@ class Task:
             ("train", data.X_train, data.y_train),
             ("test", data.X_test, data.y_test),
         ):
-            predictions = self.predictor(model).predict(X.reshape(len(X), -1))
+            predictions = self.predictor(model).predict(X)
             if data.is_classification:
                 scores[f"{part}_accuracy"] = float(np.mean(predictions == y))
                 scores[f"{part}_error"] = 1 - scores[f"{part}_accuracy"]

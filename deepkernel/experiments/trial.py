@@ -26,15 +26,20 @@ class Trial:
     spectrum: np.ndarray | None
 
 
+def set_up(config: RunConfig, seed: int) -> tuple[Task, Any, tuple[np.ndarray, np.ndarray], Any]:
+    """The task, the starting model, its training data and the key to train with."""
+    task = Task.load(config, seed)
+    model_key, fit_key = jax.random.split(jax.random.key(seed))
+    model = config.model.build(task.inputs.apply(task.data.X_train), task.output_size, model_key)
+    return task, model, task.encoded(task.data.X_train, task.data.y_train, model), fit_key
+
+
 def run_trial(
     config: RunConfig, optimizer: optax.GradientTransformation, seed: int, model_path: Path
 ) -> Trial:
     """Train, save and measure. Test rows are scored along the way, and steer nothing."""
-    started = time.perf_counter()
-    task, training, report = Task.load(config, seed), config.training, config.report
-    model_key, fit_key = jax.random.split(jax.random.key(seed))
-    model = config.model.build(task.scaled(task.data.X_train), task.output_size, model_key)
-    X, y = task.encoded(task.data.X_train, task.data.y_train, model)
+    started, training, report = time.perf_counter(), config.training, config.report
+    task, model, (X, y), fit_key = set_up(config, seed)
     checks: list[dict[str, float]] = []
 
     def score(progress: Progress) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Inexact
 
 from .. import linalg
 from ..checks import as_inexact
-from ..parameters import Positive, positive, value_of
+from ..parameters import Positive, positive_scalar, value_of
 from .common import AbstractKernel
 
 
@@ -115,11 +115,3 @@ class _Function(eqx.Module):
 
     def __call__(self, x: Array) -> Any:
         return self.function(x)
-
-
-def positive_scalar(value: Any, name: str) -> Positive:
-    parameter = positive(value, name)
-    shape = jnp.shape(paramax.unwrap(parameter))
-    if shape != ():
-        raise ValueError(f"{name} must be one number; got shape {shape}.")
-    return parameter

@@ -10,7 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Inexact
 
-from ..checks import as_inexact, as_samples
+from ..checks import as_inexact, as_samples, require_distinct_when_cast
 
 
 class AbstractKernel(eqx.Module):
@@ -20,9 +20,10 @@ class AbstractKernel(eqx.Module):
         # Left as they are, these would silently get no gradient.
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if isinstance(value, float | complex | np.floating) and not field.metadata.get(
-                "static"
-            ):
+            is_array_field = "Array" in str(field.type) and isinstance(value, int | list | tuple)
+            is_number = is_array_field or isinstance(value, float | complex | np.floating)
+            is_number &= all(np.isscalar(leaf) for leaf in jax.tree.leaves(value))
+            if is_number and not field.metadata.get("static"):
                 object.__setattr__(self, field.name, as_inexact(value))
 
     @abc.abstractmethod
@@ -74,7 +75,7 @@ def _call_unwrapped(kernel: AbstractKernel, method: str, *arguments: Any) -> Arr
 
 
 def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
-    X = as_samples(X, "X")
+    given, X = (X, Z), as_samples(X, "X")
     if Z is None:
         return X, None
     Z = as_samples(Z, "Z")
@@ -84,5 +85,10 @@ def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
         raise ValueError(
             f"A kernel compares samples of one shape; got {X.shape[1:]} and {Z.shape[1:]}."
         )
+    if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(given)):
+        together = np.concatenate(
+            [np.reshape(samples, (len(samples), *X.shape[1:])) for samples in given]
+        )
+        require_distinct_when_cast(together, "X and Z")
     dtype = jax.numpy.result_type(X, Z)
     return X.astype(dtype), Z.astype(dtype)

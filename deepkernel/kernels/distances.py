@@ -16,6 +16,7 @@ from .. import linalg
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
+_FACTORED_RADIUS = 2.0  # and within this one, by a few ulps
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -106,14 +107,26 @@ def squared(
         scaled = (samples - origin) / lengthscale[None]
         return scaled, linalg.squared_modulus(scaled).sum(axis=1)
 
+    def reaches_beyond(squared_radius: float) -> Array:
+        # One choice for a whole `vmap`, which would otherwise run both branches.
+        return eqxi.unvmap_any(centered(centers, lengthscale)[1].max() > squared_radius)
+
     def by_matmul(X: Array, Z: Array | None, lengthscale: Array) -> Array:
         x, x_norms = centered(X, lengthscale)
         z, z_norms = (x, x_norms) if Z is None else centered(Z, lengthscale)
         result = x_norms[:, None] + z_norms[None] - 2 * linalg.matmul(x, linalg.adjoint(z)).real
-        return jnp.where(jnp.eye(len(X), dtype=bool), 0, result) if Z is None else result
+        if Z is not None:
+            return result
+        result = jnp.where(jnp.eye(len(X), dtype=bool), 0, result)
+        # A square Gram matrix gets factored, which magnifies its errors. Its derivative does not.
+        return result + jax.lax.cond(
+            reaches_beyond(_FACTORED_RADIUS),
+            lambda X, lengthscale, result: squared_by_differences(X, None, lengthscale) - result,
+            lambda X, lengthscale, result: jnp.zeros_like(result),
+            *jax.lax.stop_gradient((X, lengthscale, result)),
+        )
 
-    # One choice for a whole `vmap`, which would otherwise run both branches.
-    spread_out = eqxi.unvmap_any(centered(centers, lengthscale)[1].max() > _MATMUL_RADIUS)
+    spread_out = reaches_beyond(_MATMUL_RADIUS)
     return jax.lax.cond(spread_out, squared_by_differences, by_matmul, X, Z, lengthscale)
 
 

@@ -7,8 +7,7 @@ from jaxtyping import Array
 
 from .. import linalg
 from ..checks import require_count
-from ..parameters import Positive, value_of
-from .base import positive_scalar
+from ..parameters import Positive, positive_scalar, value_of
 from .lengthscale import LengthscaleKernel
 
 
@@ -30,8 +29,7 @@ class Polynomial(LengthscaleKernel):
         self, degree: Any = 2, offset: Any = 1.0, lengthscale: Any = None, variance: Any = 1.0
     ) -> None:
         super().__init__(lengthscale, variance)
-        require_count(degree, "degree")
-        self.degree = int(degree)
+        self.degree = require_count(degree, "degree")
         self._offset = positive_scalar(offset, "offset")
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
 
-from ..parameters import Positive, Unset, positive, replace, value_of
+from ..parameters import Positive, Unset, positive, positive_scalar, replace, value_of
 from . import distances
-from .base import GramKernel, positive_scalar
+from .base import GramKernel
 
 _MEDIAN_SAMPLES = 256
 

@@ -12,8 +12,8 @@ from jaxtyping import Array, Inexact
 from .. import linalg
 from ..algebras import Algebra, Full
 from ..checks import as_inexact, as_samples, on_host
-from ..parameters import Positive, PositiveDefinite, value_of
-from .base import Kernel, positive_scalar
+from ..parameters import Positive, PositiveDefinite, positive_scalar, value_of
+from .base import Kernel
 from .common import AbstractKernel, checked_pair
 
 # Maps coefficients of shape (m, d, k) to the values `Σ_l k(x_i, z_l) c_l` of shape (n, d, k).

@@ -17,11 +17,12 @@ class PatchMean(GramKernel):
 
     kernel: Kernel
     size: int = eqx.field(static=True)
-    stride: int = eqx.field(static=True, default=1)
+    stride: int = eqx.field(static=True)
 
-    def __check_init__(self) -> None:
-        require_count(self.size, "The patch size")
-        require_count(self.stride, "stride")
+    def __init__(self, kernel: Kernel, size: int, stride: int = 1) -> None:
+        self.kernel = kernel
+        self.size = require_count(size, "The patch size")
+        self.stride = require_count(stride, "stride")
 
     def patches(self, X: Inexact[Array, "n ..."]) -> Inexact[Array, "n rows columns D"]:
         """Each patch, flattened in the order row, column, channel."""

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import linalg
-from ..parameters import Positive, positive, value_of
+from ..parameters import Positive, positive, positive_scalar, value_of
 from . import distances, matern
-from .base import positive_scalar
 from .lengthscale import LengthscaleKernel, per_coordinate
 
 

@@ -50,6 +50,12 @@ class KernelLayer(Layer):
     @property
     def coefficients(self) -> Inexact[Array, "m ..."]:
         """The `c_i`, in the algebra's coordinates."""
+        if not self.whiten:
+            return self.weights
+        if not isinstance(self.weights, Array):  # as inside `replace`
+            raise ValueError(
+                "Whitened coefficients are computed. Set weights, or use whiten=False."
+            )
         return require_finite(_in_plain_form(self).weights, _NOT_FINITE)
 
     def apply(self, X: Any) -> Inexact[Array, "n ..."]:

@@ -1,6 +1,7 @@
 """Any function or Equinox module as a link of a chain."""
 
 import inspect
+import math
 from typing import Any
 
 import equinox as eqx
@@ -16,8 +17,13 @@ def apply_link(
     """`link` on each sample. Without a key, modules run in inference mode: no dropout."""
     if isinstance(link, Layer):
         return link.apply(X)
-    if _takes_vectors(link):
-        X = X.reshape(len(X), -1)
+    if (size := _vector_size(link)) is not None:
+        if math.prod(X.shape[1:]) != size:
+            raise ValueError(
+                f"This {type(link).__name__} takes {size} numbers, but what comes before it gives "
+                f"samples of shape {X.shape[1:]}."
+            )
+        X = X.reshape(len(X), size)
     if key is None:
         return jax.vmap(eqx.nn.inference_mode(link))(X)
     if "key" not in inspect.signature(link).parameters:
@@ -25,10 +31,10 @@ def apply_link(
     return jax.vmap(lambda x, key: link(x, key=key))(X, jax.random.split(key, len(X)))
 
 
-def _takes_vectors(module: Any) -> bool:
-    """Given a matrix, these would multiply it and broadcast their bias without complaint."""
-    if isinstance(module, eqx.nn.Sequential):
-        return len(module) > 0 and _takes_vectors(module[0])
-    if isinstance(module, eqx.nn.Linear):
-        return module.in_features != "scalar"
-    return isinstance(module, eqx.nn.MLP) and module.in_size != "scalar"
+def _vector_size(module: Any) -> int | None:
+    """The input size of modules that, given a matrix, would broadcast their bias in silence."""
+    if isinstance(module, eqx.nn.Sequential | eqx.nn.MLP) and module.layers:
+        return _vector_size(module.layers[0])
+    if isinstance(module, eqx.nn.Linear) and module.in_features != "scalar":
+        return module.in_features
+    return None

@@ -91,18 +91,17 @@ class PatchSpec(Spec):
         init: Initializer | float | None = None,
         jitter: float = 1e-3,
     ) -> None:
-        counts = {"size": size, "stride": stride, "pool": pool, "num_centers": num_centers}
-        for name, count in {"channels": channels, **counts}.items():
-            require_count(count, name)
+        self.size, self.stride = require_count(size, "size"), require_count(stride, "stride")
+        self.pool = require_count(pool, "pool")
+        self.num_centers = require_count(num_centers, "num_centers")
         self.expansion = LayerSpec(
             require_scalar_kernel(kernel),
-            Diagonal(channels),
+            Diagonal(require_count(channels, "channels")),
             whiten=whiten,
             skip=False,
             init=init,
             jitter=jitter,
         )
-        self.size, self.stride, self.pool, self.num_centers = counts.values()
 
     def build(
         self, centers: Array, *, is_last: bool, own_centers: bool, key: PRNGKeyArray

@@ -11,13 +11,12 @@ from jaxtyping import Array, Bool, Inexact
 
 from .basics import adjoint, matmul
 from .cholesky import vector_solvers
-from .lanczos import lanczos
+from .lanczos import ACCEPTED_RESIDUAL, lanczos
 from .operators import Hermitian
 
 EIGH_LIMIT = 96  # rows up to which a full eigendecomposition is faster than Lanczos
 FACTOR_LIMIT = 4096  # rows up to which a matrix-free operator is made dense
 
-_MAX_LANCZOS_RESIDUAL = 1e-3
 _MAX_TRUE_RESIDUAL = 3e-2  # holds rounding noise too, which moves λ only to second order
 _MAX_NOISE = 0.1  # rounding error of B over its least eigenvalue
 
@@ -32,7 +31,7 @@ def find_top_eigenvector(
 
     if b.matrix is None:
         vector, residual = _search(a.mv, start)
-        return vector, residual <= _MAX_LANCZOS_RESIDUAL
+        return vector, residual <= ACCEPTED_RESIDUAL
 
     if isinstance(b.matrix, Array) or size <= FACTOR_LIMIT:
         factor = jax.lax.linalg.cholesky(b.dense(size, dtype), symmetrize_input=False)
@@ -56,7 +55,7 @@ def find_top_eigenvector(
     energy = _dot(vector, b_vector)
     value = _dot(vector, a_vector) / energy
     error = (a_vector - value * b_vector) / jnp.where(value == 0, 1, value)
-    converged = (residual <= _MAX_LANCZOS_RESIDUAL) & (
+    converged = (residual <= ACCEPTED_RESIDUAL) & (
         _dot(error, solve(error)) <= _MAX_TRUE_RESIDUAL**2 * energy
     )
     return vector, converged & _is_resolved(b, solve, start, (a, b))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .basics import matmul, safe_sqrt
 
+ACCEPTED_RESIDUAL = 1e-3
 _BASIS = 20
 _KEPT = 10
 _MAX_CYCLES = 60
@@ -19,6 +20,8 @@ class _Krylov(NamedTuple):
     projected: Array  # the operator in that basis, upper triangle
     residual: Array
     cycle: Array
+    value: Array
+    gain: Array  # of the value in the last cycle, relative to it
 
 
 def lanczos(
@@ -34,7 +37,9 @@ def lanczos(
     eps = jnp.finfo(start.dtype).eps
 
     def length(vector: Array) -> Array:
-        return safe_sqrt(matmul(vector.conj(), metric(vector)).real)
+        largest = jnp.abs(vector).max()
+        scaled = vector / jnp.where(largest == 0, 1, largest)  # squares must not overflow
+        return largest * safe_sqrt(matmul(scaled.conj(), metric(scaled)).real)
 
     def extend(step: Array, state: _Krylov) -> _Krylov:
         vector = apply(state.basis[step])
@@ -65,6 +70,8 @@ def lanczos(
             projected=jnp.diag(jnp.pad(values, (0, _BASIS - _KEPT))).astype(start.dtype),
             residual=jnp.where(residual == 0, 0, residual / jnp.abs(values[0])),
             cycle=state.cycle + 1,
+            value=values[0],
+            gain=1 - state.value / values[0],
         )
 
     first = _Krylov(
@@ -72,8 +79,14 @@ def lanczos(
         projected=jnp.zeros((_BASIS, _BASIS), start.dtype),
         residual=jnp.full((), jnp.inf, start.real.dtype),
         cycle=jnp.zeros((), int),
+        value=jnp.zeros((), start.real.dtype),
+        gain=jnp.ones((), start.real.dtype),
     )
-    last = jax.lax.while_loop(
-        lambda state: (state.residual > tolerance) & (state.cycle < _MAX_CYCLES), cycle, first
-    )
+
+    def unfinished(state: _Krylov) -> Array:
+        # In a crowd of eigenvalues the value settles long before any one eigenvector stands out.
+        settled = (state.residual <= ACCEPTED_RESIDUAL) & (state.gain <= 100 * eps)
+        return (state.residual > tolerance) & ~settled & (state.cycle < _MAX_CYCLES)
+
+    last = jax.lax.while_loop(unfinished, cycle, first)
     return last.basis[0], last.residual

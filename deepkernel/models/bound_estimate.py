@@ -37,6 +37,9 @@ class BoundEstimate(eqx.Module):
     delta: float = eqx.field(static=True)
     kind: str = eqx.field(static=True)
 
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
 
 def estimate_bound(
     model: DeepRKHM,

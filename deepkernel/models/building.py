@@ -13,7 +13,7 @@ from ..checks import as_samples, require_choice, require_count, require_sample_s
 from ..kernels import MatrixKernel
 from ..layers import KernelLayer, Layer, Spec, apply_link
 from ..layers.spec import unit_of
-from ..parameters import InUnits, frozen
+from ..parameters import InUnits, frozen, replace
 from ..sampling import shuffled_indices
 
 CENTER_CHOICES = ("propagated", "all", "free")
@@ -28,7 +28,7 @@ def choose_centers(X: Array, centers: Any, num_centers: int | None, key: PRNGKey
         points = X if isinstance(centers, str) else as_samples(paramax.unwrap(centers), "centers")
         if num_centers not in (None, len(points)):
             raise ValueError(f"centers= gives {len(points)} centers, so leave num_centers out.")
-        return require_sample_shape(points, X.shape[1:])
+        return require_sample_shape(points, X.shape[1:], "centers")
     count = _DEFAULT_CENTERS if num_centers is None else num_centers
     require_count(count, "num_centers")
     return _pick(X, min(count, len(X)), key)
@@ -61,8 +61,8 @@ def build_chain(
             link = link.build(
                 points, is_last=depth == len(links) - 1, own_centers=free, key=link_key
             )
-            if free and not train_centers:
-                link = eqx.tree_at(lambda layer: layer._centers, link, replace_fn=frozen)
+            if isinstance(link, KernelLayer) and free and not train_centers:
+                link = replace(link, lambda layer: layer.centers, frozen(link.centers))
         chain.append(link)
         points = push(paramax.unwrap(link), points)[1]
     if not any(isinstance(link, KernelLayer) for link in chain):

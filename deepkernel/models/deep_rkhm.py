@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,11 +12,19 @@ import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from ..checks import as_samples, host_samples, is_traced, require_finite, require_sample_shape
+from ..checks import (
+    as_samples,
+    host_samples,
+    is_traced,
+    require_finite,
+    require_key,
+    require_sample_shape,
+    require_type,
+)
 from ..kernels import MatrixKernel, as_matrix_kernel
 from ..kernels.common import AbstractKernel
 from ..layers import KernelLayer, Layer, Spec, apply_link
-from ..parameters import frozen, value_of
+from ..parameters import frozen, is_fixed, value_of
 from ..perron_frobenius import DEFAULT_RIDGE, UNRESOLVED, check_ridge, pf_norm_between
 from .building import PushedCenters, build_chain, choose_centers, push
 from .prediction import forward, predict, prepared
@@ -66,16 +75,17 @@ class DeepRKHM(eqx.Module):
         X = as_samples(X, "X")
         if X.size == 0:
             raise ValueError(f"X has shape {X.shape}; a model needs samples to take centers from.")
+        require_key(key)
         _check_links(layers, input_kernel)
         center_key, chain_key = jax.random.split(key)
         choice = centers if isinstance(centers, str) else None
-        is_fixed = choice == "all" or isinstance(centers, paramax.NonTrainable)
+        stays = choice == "all" or is_fixed(centers)
         chain, centers, input_kernel = build_chain(
             choose_centers(X, centers, num_centers, center_key),
             tuple(layers),
             None if input_kernel is None else as_matrix_kernel(input_kernel),
             free=choice == "free",
-            train_centers=train_centers and not is_fixed,
+            train_centers=train_centers and not stays,
             key=chain_key,
         )
         return cls(chain, centers, head, input_kernel, X.shape[1:])
@@ -92,6 +102,10 @@ class DeepRKHM(eqx.Module):
     def __call__(self, x: Any, *, key: PRNGKeyArray | None = None) -> Array:
         """The output for one sample. A key turns on dropout in the modules that have it."""
         X = as_samples([x], "x")
+        if X.shape[2:] == self.input_shape and X.size > math.prod(self.input_shape):
+            raise ValueError(
+                f"model(x) takes one sample; for a batch of {X.shape[1]}, use predict."
+            )
         message = "The output is not finite. Check the input's scale and the model's parameters."
         return require_finite(forward(prepared(self), X, key)[0], message)
 
@@ -153,6 +167,7 @@ class DeepRKHM(eqx.Module):
 
 
 def _check_links(links: Sequence[Any], input_kernel: Any) -> None:
+    require_type(links, Sequence, "layers", "a list of LayerSpecs")
     if len(links) == 0 or not isinstance(links[-1], Spec):
         raise ValueError("layers must end in a LayerSpec. A module after it goes in head=.")
     for link in links:

@@ -17,29 +17,36 @@ class Scaler(eqx.Module):
 
     offset: np.ndarray
     scale: np.ndarray
+    given_shape: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def from_data(cls, values: np.ndarray, scaling: str | float = "standard") -> Self:
+    def from_data(
+        cls,
+        values: np.ndarray,
+        scaling: str | float = "standard",
+        shape: tuple[int, ...] | None = None,
+    ) -> Self:
         """`"standard"` gives each coordinate mean 0 and variance 1. `"shared"` does so with one
         offset and one scale for all coordinates, which suits images. A number just divides.
+        Samples are also reshaped to `shape`.
         """
-        shape = values.shape[1:]
-        if not isinstance(scaling, str):
-            return cls(np.zeros(shape), np.full(shape, float(scaling)))
-        require_choice(scaling, SCALINGS, "scaling")
-        values = values.astype(np.result_type(values, np.float64))
-        axis = 0 if scaling == "standard" else None
-        offset, scale = (0.0, 1.0) if scaling == "none" else (values.mean(axis), values.std(axis))
-        is_constant = scale <= 1e-14 * np.abs(offset)
-        return cls(np.full(shape, offset), np.full(shape, np.where(is_constant, 1.0, scale)))
+        given_shape, shape = values.shape[1:], values.shape[1:] if shape is None else shape
+        offset, scale = 0.0, 1.0 if isinstance(scaling, str) else float(scaling)
+        if isinstance(scaling, str) and scaling != "none":
+            require_choice(scaling, SCALINGS, "scaling")
+            values = values.reshape(len(values), *shape).astype(np.result_type(values, np.float64))
+            axis = 0 if scaling == "standard" else None
+            offset, deviation = values.mean(axis), values.std(axis)
+            scale = np.where(deviation <= 1e-14 * np.abs(offset), 1.0, deviation)
+        return cls(np.full(shape, offset), np.full(shape, scale), given_shape)
 
     def apply(self, values: Any) -> np.ndarray:
-        """Scale samples along axis 0, given in their own shape or as flat rows."""
+        """Scale samples along axis 0, given in this scaler's shape, the data's, or as flat rows."""
         values, shape = require_numbers(np.asarray(values), "X"), self.offset.shape
-        if values.shape[1:] not in (shape, (math.prod(shape),)):
+        if values.shape[1:] not in (shape, self.given_shape, (math.prod(shape),)):
             raise ValueError(
-                f"The model takes samples of shape {shape}, or flat rows of {math.prod(shape)} "
-                f"numbers; got an array of shape {values.shape}."
+                f"The model takes an array of shape {('n', *self.given_shape)}, or n flat rows of "
+                f"{math.prod(shape)} numbers; got shape {values.shape}."
             )
         return (values.reshape(len(values), *shape) - self.offset) / self.scale
 

@@ -1,6 +1,7 @@
 """Training as pure functions, usable under `jit`, `grad` and `vmap`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from ..checks import as_samples, host_samples, is_traced, require_count
+from ..checks import as_samples, host_samples, is_traced, require_count, require_key, require_type
 from ..objective import Objective
 from ..parameters import partition
 from ..sampling import shuffled_indices
@@ -42,6 +43,8 @@ class State(eqx.Module):
 
 def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKeyArray) -> State:
     """The state before the first step."""
+    require_key(key)
+    require_type(optimizer, optax.GradientTransformation, "optimizer", "like optax.adam(1e-2)")
     params, rest = partition(model)
     arrays, others = eqx.partition(rest, eqx.is_array)
     leaves, structure = jax.tree.flatten(others)
@@ -83,8 +86,21 @@ def run(
     """
     require_count(steps, "steps")
     data = checked_data(X, y, batch_size)
-    objective = Objective() if objective is None else objective
+    objective = checked_objective(objective)
     return advance(state, data, objective, optimizer, batch_size, steps, state.step + steps)
+
+
+def checked_objective(objective: Any) -> Callable[..., Any]:
+    if objective is None:
+        return Objective()
+    try:
+        inspect.signature(objective).bind("model", "batch", key=None)
+    except TypeError:
+        raise TypeError(
+            f"objective must be a function of (model, batch, key=); got {objective!r:.80}. Wrap a "
+            "loss as dk.Objective(losses.mse)."
+        ) from None
+    return objective
 
 
 def checked_data(X: Any, y: Any, batch_size: int | None, prefix: str = "") -> tuple[Array, Array]:

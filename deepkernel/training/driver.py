@@ -11,10 +11,11 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from ..checks import NumericalError, require_count
+from ..checks import NumericalError, require_count, require_type
+from ..losses import aligned_targets
 from ..models import predict
 from ..objective import Objective
-from .core import State, advance, checked_data, evaluate, init
+from .core import State, advance, checked_data, checked_objective, evaluate, init
 from .log import Log
 from .results import FitResult, Progress, TrainingInterrupted
 
@@ -44,7 +45,7 @@ def fit(
             of terms. Mean squared error by default.
         optimizer: Any Optax optimizer. By default clipped Adam, with warm-up and cosine decay.
         batch_size: Rows per step; all of them by default.
-        validation: Held-out `(X, y)`, scored at every check.
+        validation: Held-out `(X, y)`, scored at the start and at every check.
         metric: The score, a function of `(predictions, targets)` where lower is better. By default
             the objective's loss, without regularizers.
         patience: Stop after this many checks without a better score, and return the best model.
@@ -63,12 +64,15 @@ def fit(
     if validation is None and (patience is not None or metric is not None):
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
     data = checked_data(X, y, batch_size)
-    objective = Objective() if objective is None else objective
+    require_type(callbacks, Sequence, "callbacks", "a list of functions")
+    objective = checked_objective(objective)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
     if isinstance(objective, Objective):
         objective.check_data(model, *data)
     score = None if validation is None else _scorer(validation, objective, metric, key)
     log = Log(init(model, optimizer, key=key), patience)
+    if score is not None and math.isnan(log.validate(score(model))):
+        raise NumericalError("The starting model's validation score is NaN. Check the metric.")
 
     def advance_to(step: int) -> tuple[State, dict[str, np.ndarray]]:
         stride, until = min(check_every, steps), jax.device_put(np.int32(step))
@@ -97,6 +101,11 @@ def fit(
         raise TrainingInterrupted(
             f"Stopped after step {log.step}.", log.result("interrupted")
         ) from None
+    except Exception as error:
+        if log.step and not hasattr(error, "result"):
+            vars(error)["result"] = log.result("error")
+            error.add_note(f"This exception's result holds the {log.step} steps taken so far.")
+        raise
     return log.result(reason)
 
 
@@ -114,6 +123,7 @@ def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
 def _scorer(
     validation: tuple[Any, Any], objective: Any, metric: Any, key: PRNGKeyArray
 ) -> Callable[[Any], float]:
+    require_type(validation, tuple | list, "validation", "a pair (X, y)")
     X, y = checked_data(*validation, None, prefix="validation ")
     if metric is None and isinstance(objective, Objective):
         metric = objective.loss
@@ -122,7 +132,8 @@ def _scorer(
         if metric is None:
             return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
         try:
-            return float(metric(predict(model, X), y))
+            outputs = predict(model, X)
+            return float(metric(outputs, aligned_targets(outputs, y)))
         except NumericalError:
             return math.nan  # if the model is at fault, the next step says so and keeps the work
 

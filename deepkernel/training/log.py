@@ -30,7 +30,7 @@ class Log:
         self.chunks.append({name: row[:taken] for name, row in terms.items()})
         self.state = state
         if state.diverged:
-            cause = _cause({name: row[taken] for name, row in terms.items()})
+            cause = _cause({name: row[taken] for name, row in terms.items()}, self.step)
             message = f"Training diverged at step {self.step}: {cause}"
             raise TrainingDiverged(message, self.result("diverged"))
         return {name: float(row.mean()) for name, row in self.chunks[-1].items()}
@@ -45,17 +45,22 @@ class Log:
         history = jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks or [{}])
         steps, values = np.array(list(self.scores)), np.array(list(self.scores.values()))
         validation = {"step": steps, "value": values} if self.scores else {}
-        use_best = self.patience is not None and int(self.best.step) > 0
+        use_best = self.patience is not None
         model = (self.best if use_best else self.state).model
         return FitResult(model, history, validation, self.state, reason)
 
 
-def _cause(terms: dict[str, np.ndarray]) -> str:
+def _cause(terms: dict[str, np.ndarray], step: int) -> str:
     failed = [name for name in terms if name != "objective" and not np.isfinite(terms[name]).all()]
     if failed and "loss" not in failed:
         return (
             f"the term {failed[0]!r} is not finite. If its Gram matrix is too ill-conditioned, "
             "raise its ridge or eta, or subsample. Otherwise lower the learning rate."
+        )
+    if step == 0 and not failed:
+        return (
+            "the gradient or the update is not finite. A kernel that takes the square root of a "
+            "distance, as jnp.linalg.norm does, has a NaN gradient where points coincide."
         )
     return (
         f"the {'loss' if failed else 'gradient or the update'} is not finite. Lower the learning "

@@ -27,7 +27,8 @@ class FitResult:
         history: One entry per step for `"objective"`, `"loss"` and each regularizer.
         validation: `"step"` and `"value"`, one entry per check; empty without validation data.
         state: The state after the last step, for `training.run` to go on from.
-        stop_reason: `"finished"`, `"patience"`, `"callback"`, `"diverged"` or `"interrupted"`.
+        stop_reason: `"finished"`, `"patience"`, `"callback"`, `"diverged"`, `"interrupted"`
+            or `"error"`.
     """
 
     model: Any
