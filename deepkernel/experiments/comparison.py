@@ -60,6 +60,7 @@ def run_experiment(
                 stale.discard(path.with_suffix(".partial.safetensors"))
             else:
                 stale.discard(path.with_suffix(".safetensors"))
+                trial.metrics["model"] = f"{path.relative_to(folder).as_posix()}.safetensors"
                 trials.setdefault(name, []).append(trial)
                 announce(name, trial.metrics)
             if trials:  # only now is there something to replace the earlier run with
@@ -80,7 +81,7 @@ def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) ->
         columns = {
             key: np.array([row[key] for row in rows])
             for key in shared
-            if key not in ("seed", "pf_unavailable")
+            if key not in ("seed", "model", "pf_unavailable")
         }
         ddof = min(1, len(rows) - 1)
         variants[name] = {
@@ -100,7 +101,7 @@ def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: Path) -> No
     error = "error rate" if is_classification else config.report.metric.replace("_", " ") + " loss"
     plots.training_curves(curves, error).savefig(folder / "training.png")
     if config.report.gap_at:
-        plots.gaps(curves, error).savefig(folder / "gap.png")
+        plots.gaps(curves, error, 2 * max(config.report.gap_at)).savefig(folder / "gap.png")
     spectra = {
         name: [run.spectrum for run in runs if run.spectrum is not None]
         for name, runs in trials.items()
