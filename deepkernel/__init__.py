@@ -2,7 +2,7 @@
 
 from paramax import unwrap
 
-from . import algebras, bounds, kernels, layers, losses, regularizers, training
+from . import algebras, bounds, gp, kernels, layers, losses, regularizers, training
 from .checks import NumericalError
 from .layers import LayerSpec, PatchSpec
 from .models import DeepRKHM, Predictor, estimate_bound
@@ -25,6 +25,7 @@ __all__ = [
     "estimate_bound",
     "fit",
     "frozen",
+    "gp",
     "kernels",
     "layers",
     "load",

@@ -142,3 +142,26 @@ def require_type(value: Any, kind: Any, name: str, wanted: str) -> None:
 
 def require_key(key: Any) -> None:
     require_type(key, Array | np.ndarray, "key", "a JAX key, such as jax.random.key(0)")
+
+
+def require_labels(labels: np.ndarray, classes: int) -> None:
+    wrong = np.flatnonzero(~np.isin(labels, np.arange(classes)))
+    if len(wrong):
+        raise ValueError(
+            f"The label in row {wrong[0]} is {labels[wrong[0]]:g}, but the model has {classes} "
+            f"classes. Labels must be integers from 0 to {classes - 1}."
+        )
+
+
+def require_paired(X: Any, y: Any, prefix: str = "") -> None:
+    if len(X) != len(y) or len(X) == 0:
+        raise ValueError(
+            f"{prefix}X has {len(X)} samples and {prefix}y has {len(y)}. Both need the same "
+            "number, at least one, along axis 0."
+        )
+
+
+def paired_samples(X: Any, y: Any) -> tuple[Inexact[Array, "n ..."], Inexact[Array, "n ..."]]:
+    X, y = as_samples(X, "X"), as_samples(y, "y")
+    require_paired(X, y)
+    return X, y

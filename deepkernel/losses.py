@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from . import linalg
-from .checks import as_inexact, as_samples, on_host
+from .checks import as_inexact, as_samples, on_host, require_labels
 
 __all__ = ["cross_entropy", "log_mse", "mse", "operator_norm", "trace"]
 
@@ -61,19 +60,10 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
         )
     if targets.shape != logits.shape:
         if known is not None:
-            _require_labels(known.ravel(), logits.shape[1])
+            require_labels(known.ravel(), logits.shape[1])
         matches = targets.reshape(count, 1) == jnp.arange(logits.shape[1])[None]
         targets = jnp.where(matches.any(axis=1, keepdims=True), matches, jnp.nan)
     return -jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits)).sum() / count
-
-
-def _require_labels(labels: np.ndarray, classes: int) -> None:
-    wrong = np.flatnonzero(~np.isin(labels, np.arange(classes)))
-    if len(wrong):
-        raise ValueError(
-            f"The label in row {wrong[0]} is {labels[wrong[0]]:g}, but the model has {classes} "
-            f"classes. Labels must be integers from 0 to {classes - 1}."
-        )
 
 
 def aligned_targets(predictions: Array, targets: Any) -> Any:

@@ -49,10 +49,10 @@ def test_second_derivatives_agree_in_every_mode_and_inside_a_scan(x64, rng):
     expected = 2 * np.sum((vectors[:, :2].T @ direction @ vectors[:, 2]) ** 2 / (4 - values[:2]))
 
     def top(t):
-        def step(total, _):
-            return total + linalg.top_eigenvalue(base + t * direction) / 2, None
-
-        return jax.lax.scan(step, 0.0, length=2)[0]
+        # The matrix must vary along the scan, or JAX would hoist it out.
+        return jax.lax.map(
+            lambda s: linalg.top_eigenvalue(base + s * t * direction), jnp.ones(2)
+        ).mean()
 
     for outer in (jax.jacfwd, jax.jacrev):
         for inner in (jax.jacfwd, jax.jacrev):

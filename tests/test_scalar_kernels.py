@@ -106,6 +106,11 @@ def test_gradient_vanishes_at_coincident_points(name, rng):
 )
 def test_second_derivative_at_zero_distance(kind, curvature, rng):
     assert_close(jax.jit(jax.grad(jax.grad(lambda x: kind()(x, 0.0))))(0.0), curvature, 1e-6)
+
+    def in_a_scan(x):
+        return jax.lax.map(lambda y: kind()(x, y), jnp.zeros(2)).mean()
+
+    assert_close(jax.jit(jax.hessian(in_a_scan))(0.0), curvature, 1e-6)
     Z = normal(rng, 4, 3)
     hessian = jax.jit(jax.hessian(lambda x: kind().gram(x[None], Z)[0, 0]))(Z[0])
     assert_close(hessian, curvature * np.eye(3), 1e-2 if kind is kernels.Matern32 else 1e-5)

@@ -64,6 +64,15 @@ class Polynomial(_Scalar):
     offset: PositiveFloat = 1.0
 
 
+class Heat(_Kernel):
+    type: Literal["heat"]
+    time: PositiveFloat = 1.0
+    normalized: bool = True
+
+    def _build(self, dim: int) -> Any:
+        return kernels.Heat(**self.arguments("frozen"))
+
+
 class Combination(_Kernel):
     type: Literal["sum", "product"]
     parts: list["KernelConfig"] = Field(min_length=1)
@@ -104,6 +113,7 @@ KernelConfig = Annotated[
     | RationalQuadratic
     | Periodic
     | Polynomial
+    | Heat
     | Combination
     | WithMatrix
     | MatrixPolynomial,

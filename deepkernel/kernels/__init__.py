@@ -2,6 +2,7 @@
 
 from .base import Composed, Kernel, Product, Scaled, Sum
 from .dot_product import Linear, Polynomial
+from .heat import Heat
 from .matrix_base import (
     MatrixKernel,
     MatrixScaled,
@@ -17,6 +18,7 @@ from .stationary import RBF, Laplacian, Matern12, Matern32, Matern52, Periodic, 
 __all__ = [
     "RBF",
     "Composed",
+    "Heat",
     "Kernel",
     "Laplacian",
     "Linear",

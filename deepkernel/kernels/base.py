@@ -1,7 +1,7 @@
 """Scalar kernels, and the ways to combine them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -99,12 +99,16 @@ class Composed(GramKernel):
     def transform(self) -> Callable[..., Any]:
         return self._transform
 
-    def _inputs_of_parts(self, X: Array) -> Array:
+    def adapted_to(self, X: Array) -> Self:
+        # Kernels inside the transform, as in a deep RKHM, see other inputs.
+        return type(self)(self.kernel.adapted_to(self._features(X)), self._transform)
+
+    def _features(self, X: Array) -> Array:
         # A kernel is a function of its inputs, so dropout is off.
         return as_inexact(jax.vmap(eqx.nn.inference_mode(paramax.unwrap(self._transform)))(X))
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
-        features = self._inputs_of_parts
+        features = self._features
         return self.kernel._gram(features(X), None if Z is None else features(Z))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Inexact
 
-from ..checks import as_inexact, as_samples, require_distinct_when_cast
+from ..checks import as_inexact, as_samples, require_distinct_when_cast, require_finite
 
 
 class AbstractKernel(eqx.Module):
@@ -66,7 +66,15 @@ class AbstractKernel(eqx.Module):
         return jax.vmap(self.evaluate)(X, X)
 
     def _compiled(self, method: str, *arguments: Any) -> Array:
-        return _call_unwrapped(self, method, *arguments)
+        message = f"The kernel's values are not finite. {self._overflow_remedy()}"
+        return require_finite(_call_unwrapped(self, method, *arguments), message)
+
+    def _overflow_remedy(self) -> str:
+        parts = jax.tree.leaves(
+            self, is_leaf=lambda x: isinstance(x, AbstractKernel) and x is not self
+        )
+        remedies = [part._overflow_remedy() for part in parts if isinstance(part, AbstractKernel)]
+        return " ".join(dict.fromkeys(remedies)) or "Rescale the inputs, or check its parameters."
 
 
 @eqx.filter_jit

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .basics import adjoint, matmul, safe_sqrt
 from .cholesky import solve_lower
+from .derivatives import custom_jvp
 from .eigensolve import FACTOR_LIMIT, conjugate_gradients, find_top_eigenvector
 from .operators import Hermitian, Matrix
 
@@ -50,7 +51,7 @@ def _quotient(pencil: _Pencil, vector: Array) -> Array:
     return matmul(vector.conj(), a.mv(vector)).real / matmul(vector.conj(), b.mv(vector)).real
 
 
-@eqx.filter_custom_jvp
+@custom_jvp
 def _eigenvalue(pencil: _Pencil, vector: Array) -> Array:
     return _quotient(pencil, vector)
 
@@ -63,7 +64,7 @@ def _(primals: tuple[_Pencil, Array], tangents: tuple[Any, Any]) -> tuple[Array,
     return value, change
 
 
-@eqx.filter_custom_jvp
+@custom_jvp
 def _eigenvector(pencil: _Pencil, found: Array) -> Array:
     """`found` itself, with the derivative that it has as an eigenvector of `pencil`."""
     return found

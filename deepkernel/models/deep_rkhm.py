@@ -14,8 +14,6 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from ..checks import (
     as_samples,
-    host_samples,
-    is_traced,
     require_finite,
     require_key,
     require_sample_shape,
@@ -111,8 +109,7 @@ class DeepRKHM(eqx.Module):
 
     def predict(self, X: Any) -> Array:
         """The outputs for samples along axis 0, in memory that does not grow with their number."""
-        X = as_samples(X, "X") if is_traced(X) else host_samples(X, "X")
-        return predict(self, require_sample_shape(X, self.input_shape))
+        return predict(self, X, self.input_shape)
 
     def activations(self, X: Any) -> tuple[Inexact[Array, "n ..."], ...]:
         """`X` and then each layer's outputs, so entry `j` is the input of `layers[j]`."""

@@ -9,7 +9,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, PRNGKeyArray, Shaped
 
-from ..checks import NumericalError, as_samples, host_samples, is_traced
+from ..checks import NumericalError, as_samples, host_samples, is_traced, require_sample_shape
 from ..layers import apply_link
 
 _CHUNK_SIZES = (16, 128, 1024)
@@ -27,12 +27,16 @@ def forward(model: Any, X: Array, key: PRNGKeyArray | None = None) -> Shaped[Arr
     return model.forward(X, key=key) if hasattr(model, "forward") else apply_link(model, X, key)
 
 
-def predict(model: Any, X: Any) -> Shaped[Array, "n ..."]:
+def predict(
+    model: Any, X: Any, sample_shape: tuple[int, ...] | None = None
+) -> Shaped[Array, "n ..."]:
     """The outputs for samples along axis 0, computed in chunks."""
+    X = as_samples(X, "X") if is_traced(X) else host_samples(X, "X")
+    if sample_shape is not None:
+        X = require_sample_shape(X, sample_shape)
     model = prepared(model)
     if is_traced((model, X)):
-        return _predict_traced(model, as_samples(X, "X"))
-    X = host_samples(X, "X")
+        return _predict_traced(model, jnp.asarray(X))
     size = next((size for size in _CHUNK_SIZES if size >= len(X)), _CHUNK_SIZES[-1])
     # Padding and joining in NumPy: in JAX, each new length would compile them again.
     chunks = []

@@ -14,8 +14,6 @@ import jax
 import numpy as np
 import paramax
 
-from ..models import DeepRKHM
-
 
 class ModelFileError(ValueError):
     """A model file that cannot be loaded as asked."""
@@ -28,7 +26,7 @@ def _built_in_classes() -> dict[str, type]:
             yield child
             yield from descendants(child)
 
-    package = DeepRKHM.__module__.partition(".")[0] + "."
+    package = __name__.partition(".")[0] + "."
     own = {
         cls.__name__: cls for cls in descendants(eqx.Module) if cls.__module__.startswith(package)
     }

@@ -11,7 +11,15 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from ..checks import as_samples, host_samples, is_traced, require_count, require_key, require_type
+from ..checks import (
+    as_samples,
+    host_samples,
+    is_traced,
+    require_count,
+    require_key,
+    require_paired,
+    require_type,
+)
 from ..objective import Objective
 from ..parameters import partition
 from ..sampling import shuffled_indices
@@ -86,13 +94,13 @@ def run(
     """
     require_count(steps, "steps")
     data = checked_data(X, y, batch_size)
-    objective = checked_objective(objective)
+    objective = checked_objective(objective, state.params)
     return advance(state, data, objective, optimizer, batch_size, steps, state.step + steps)
 
 
-def checked_objective(objective: Any) -> Callable[..., Any]:
+def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     if objective is None:
-        return Objective()
+        return getattr(model, "default_objective", Objective())
     try:
         inspect.signature(objective).bind("model", "batch", key=None)
     except TypeError:
@@ -116,11 +124,7 @@ def checked_data(X: Any, y: Any, batch_size: int | None, prefix: str = "") -> tu
             else checked
         )
     y = jnp.asarray(y)
-    if len(X) != len(y) or len(X) == 0:
-        raise ValueError(
-            f"{prefix}X has {len(X)} samples and {prefix}y has {len(y)}. Both need the same "
-            "number, at least one, along axis 0."
-        )
+    require_paired(X, y, prefix)
     return X, y
 
 

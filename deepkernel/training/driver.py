@@ -42,7 +42,7 @@ def fit(
     Args:
         key: Shuffles the batches and feeds the objective.
         objective: A function of `(model, batch, key=)` that returns a value, or a value and a dict
-            of terms. Mean squared error by default.
+            of terms. By default the model's `default_objective`, or else mean squared error.
         optimizer: Any Optax optimizer. By default clipped Adam, with warm-up and cosine decay.
         batch_size: Rows per step; all of them by default.
         validation: Held-out `(X, y)`, scored at the start and at every check.
@@ -65,11 +65,13 @@ def fit(
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
     data = checked_data(X, y, batch_size)
     require_type(callbacks, Sequence, "callbacks", "a list of functions")
-    objective = checked_objective(objective)
+    objective = checked_objective(objective, model)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
     if isinstance(objective, Objective):
         objective.check_data(model, *data)
-    score = None if validation is None else _scorer(validation, objective, metric, key)
+    elif hasattr(model, "condition"):
+        eqx.filter_eval_shape(lambda: model.condition(*data))  # shapes, labels and memory
+    score = None if validation is None else _scorer(validation, data, objective, metric, key)
     log = Log(init(model, optimizer, key=key), patience)
     if score is not None and math.isnan(log.validate(score(model))):
         raise NumericalError("The starting model's validation score is NaN. Check the metric.")
@@ -121,7 +123,11 @@ def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
 
 
 def _scorer(
-    validation: tuple[Any, Any], objective: Any, metric: Any, key: PRNGKeyArray
+    validation: tuple[Any, Any],
+    data: tuple[Array, Array],
+    objective: Any,
+    metric: Any,
+    key: PRNGKeyArray,
 ) -> Callable[[Any], float]:
     require_type(validation, tuple | list, "validation", "a pair (X, y)")
     X, y = checked_data(*validation, None, prefix="validation ")
@@ -129,10 +135,16 @@ def _scorer(
         metric = objective.loss
 
     def score(model: Any) -> float:
-        if metric is None:
-            return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
         try:
-            outputs = predict(model, X)
+            if hasattr(model, "condition"):  # a closed-form model predicts once it has seen data
+                posterior = model.condition(*data)
+                if metric is None:
+                    return float(posterior.loss(X, y))
+                outputs = posterior.predict(X)
+            elif metric is None:
+                return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
+            else:
+                outputs = predict(model, X)
             return float(metric(outputs, aligned_targets(outputs, y)))
         except NumericalError:
             return math.nan  # if the model is at fault, the next step says so and keeps the work

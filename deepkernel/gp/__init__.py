@@ -1,0 +1,24 @@
+"""One layer in closed form: kernel ridge, Gaussian processes, Mercer expansions, quadrature."""
+
+from .classification import ClassifierPosterior, GaussianProcessClassifier
+from .mercer import MercerExpansion, mercer_expansion
+from .objectives import leave_one_out_error, negative_log_marginal_likelihood
+from .posterior import Posterior
+from .quadrature import EmpiricalMeasure, GaussianMeasure, Measure, UniformMeasure
+from .regression import GaussianProcess, KernelRidge
+
+__all__ = [
+    "ClassifierPosterior",
+    "EmpiricalMeasure",
+    "GaussianMeasure",
+    "GaussianProcess",
+    "GaussianProcessClassifier",
+    "KernelRidge",
+    "Measure",
+    "MercerExpansion",
+    "Posterior",
+    "UniformMeasure",
+    "leave_one_out_error",
+    "mercer_expansion",
+    "negative_log_marginal_likelihood",
+]

@@ -1,0 +1,190 @@
+"""Gaussian process classification with a logistic link, by Laplace's approximation."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Float, Int
+
+from .. import linalg, losses
+from ..checks import on_host, paired_samples, require_count, require_finite, require_labels
+from ..kernels import Kernel
+from ..kernels.matrix_base import require_scalar_kernel
+from ..linalg.memory import require_memory
+from ..linalg.systems import CholeskySystem
+from ..models import predict
+from . import objectives
+from .regression import GRADIENT_COPIES, SOLVE_COPIES
+
+_MAX_NEWTON_STEPS = 100
+_UNRESOLVED = (
+    "Newton's method did not find the posterior's mode. Check that the kernel is positive definite "
+    "and finite on these inputs, lower its variance, or compute in float64."
+)
+
+
+class ClassifierPosterior(eqx.Module):
+    """One latent function for two classes, and one for each class against the rest for more."""
+
+    kernel: Kernel
+    inputs: Float[Array, "n ..."]
+    coefficients: Float[Array, "latents n"]
+    root_precisions: Float[Array, "latents n"]
+    factors: Float[Array, "latents n n"]
+
+    def predict_proba(self, X: Any) -> Float[Array, "n classes"]:
+        """Class probabilities, averaged over the latent uncertainty. Each row sums to 1."""
+        return predict(self, X, self.inputs.shape[1:])
+
+    def predict(self, X: Any) -> Int[Array, " n"]:
+        """The most probable class."""
+        return self.predict_proba(X).argmax(axis=1)
+
+    def loss(self, X: Any, y: Any) -> Float[Array, ""]:
+        """The cross-entropy on held-out data."""
+        return losses.cross_entropy(jnp.log(self.predict_proba(X)), y)
+
+    def forward(self, X: Array, *, key: None = None) -> Float[Array, "n classes"]:
+        cross = self.kernel.gram(X, self.inputs).T
+        mean = linalg.matmul(self.coefficients, cross)
+        whitened = jax.vmap(linalg.solve_lower)(
+            self.factors, self.root_precisions[..., None] * cross[None]
+        )
+        deviation = linalg.safe_sqrt(self.kernel.diag(X)[None] - (whitened**2).sum(axis=1))
+        if len(mean) == 1:
+            mean, deviation = jnp.concatenate([-mean, mean]), jnp.tile(deviation, (2, 1))
+        probabilities = _expected_sigmoid(mean, deviation).T
+        return probabilities / probabilities.sum(axis=1, keepdims=True)
+
+
+class GaussianProcessClassifier(eqx.Module):
+    """A classifier for labels `0` to `num_classes − 1`. All classes share the scalar kernel."""
+
+    kernel: Kernel
+    num_classes: int = eqx.field(static=True)
+    default_objective = staticmethod(objectives.negative_log_marginal_likelihood)
+
+    def __init__(self, kernel: Any, num_classes: int = 2) -> None:
+        self.kernel = require_scalar_kernel(kernel)
+        self.num_classes = require_count(num_classes, "num_classes")
+        if num_classes < 2:
+            raise ValueError("num_classes must be at least 2.")
+
+    def condition(self, X: Any, y: Any) -> ClassifierPosterior:
+        posterior = _laplace(self, *self._checked(X, y), SOLVE_COPIES)[0]
+        require_finite(posterior.coefficients, _UNRESOLVED)
+        return posterior
+
+    def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
+        """Laplace's approximation to `log p(y | X)`, summed over the latent functions."""
+        return require_finite(_evidence(self, *self._checked(X, y)), _UNRESOLVED)
+
+    def _checked(self, X: Any, y: Any) -> tuple[Array, Array]:
+        known = on_host(y)
+        X, y = paired_samples(X, y)
+        if y.size != len(y):
+            raise ValueError(f"y must hold one class index a sample; got shape {y.shape}.")
+        if known is not None:
+            require_labels(known.ravel(), self.num_classes)
+        return X, y
+
+
+@eqx.filter_jit
+def _evidence(model: GaussianProcessClassifier, X: Array, y: Array) -> Array:
+    return _laplace(model, X, y, GRADIENT_COPIES)[1]
+
+
+@eqx.filter_jit
+def _laplace(
+    model: GaussianProcessClassifier, X: Array, y: Array, copies: int
+) -> tuple[ClassifierPosterior, Array]:
+    latents = 1 if model.num_classes == 2 else model.num_classes
+    remedy = "Use KernelRidge with centers= on one-hot targets, or a DeepRKHM."
+    require_memory(len(X), X.dtype, copies * latents, remedy)
+    kernel = paramax.unwrap(model.kernel)
+    gram = kernel.gram(X)
+    matches = y.reshape(1, -1) == jnp.arange(model.num_classes)[:, None]
+    targets = jnp.where(matches.any(axis=0, keepdims=True), matches, jnp.nan).astype(gram.dtype)
+    *parts, evidence = jax.lax.map(lambda row: _binary_laplace(gram, row), targets[-latents:])
+    return ClassifierPosterior(kernel, X, *parts), evidence.sum()
+
+
+def _binary_laplace(gram: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
+    coefficients = _find_mode(jax.lax.stop_gradient(gram), jax.lax.stop_gradient(targets))
+    # Newton's method converges quadratically, so two steps from the mode carry the mode's first
+    # three derivatives.
+    for _ in range(2):
+        coefficients = coefficients + _newton_step(gram, targets, coefficients)
+    root, system = _curvature(gram, linalg.matmul(gram, coefficients))
+    evidence = _log_joint(gram, targets, coefficients) - system.log_determinant() / 2
+    return coefficients, root, system.factor, evidence
+
+
+def _log_joint(gram: Array, targets: Array, coefficients: Array) -> Array:
+    latent = linalg.matmul(gram, coefficients)
+    return (jax.nn.log_sigmoid((2 * targets - 1) * latent) - coefficients * latent / 2).sum()
+
+
+def _curvature(gram: Array, latent: Array) -> tuple[Array, CholeskySystem]:
+    """`W^½`, and `I + W^½ K W^½`, whose eigenvalues are at least 1 however singular `K` is."""
+    root = jnp.exp((jax.nn.log_sigmoid(latent) + jax.nn.log_sigmoid(-latent)) / 2)
+    return root, CholeskySystem.of(jnp.outer(root, root) * gram, jnp.ones((), gram.dtype))
+
+
+def _newton_step(gram: Array, targets: Array, coefficients: Array) -> Array:
+    latent = linalg.matmul(gram, coefficients)
+    root, system = _curvature(gram, latent)
+    residual = targets - jax.nn.sigmoid(latent) - coefficients
+    return (
+        residual
+        - root * system.solve((root * linalg.matmul(gram, residual))[:, None, None]).ravel()
+    )
+
+
+class _Search(NamedTuple):
+    coefficients: Array
+    promised_gain: Array
+    steps: Array
+
+
+def _find_mode(gram: Array, targets: Array) -> Array:
+    """Newton's method with a line search. NaN if it does not converge."""
+    lengths = 0.5 ** jnp.arange(12, dtype=gram.dtype)
+    tolerance = jnp.finfo(gram.dtype).eps ** 0.5
+
+    def improve(search: _Search) -> _Search:
+        start = search.coefficients
+        step = _newton_step(gram, targets, start)
+        residual = targets - jax.nn.sigmoid(linalg.matmul(gram, start)) - start
+        gain = jnp.abs(linalg.matmul(residual, linalg.matmul(gram, step)))
+        candidates = start[None] + jnp.outer(lengths, step)
+        scores = jax.vmap(lambda candidate: _log_joint(gram, targets, candidate))(candidates)
+        # Near the mode the whole step is right, and rounding would decide between the scores.
+        return _Search(
+            candidates[jnp.where(gain < 0.1, 0, scores.argmax())], gain, search.steps + 1
+        )
+
+    search = jax.lax.while_loop(
+        lambda search: (search.promised_gain > tolerance) & (search.steps < _MAX_NEWTON_STEPS),
+        improve,
+        _Search(jnp.zeros_like(targets), jnp.full((), jnp.inf, gram.dtype), jnp.zeros((), int)),
+    )
+    return jnp.where(search.promised_gain <= tolerance, search.coefficients, jnp.nan)
+
+
+def _expected_sigmoid(mean: Array, deviation: Array) -> Array:
+    """`P(f + t > 0)` for Gaussian `f` and logistic `t`, summed over the narrower of the two.
+
+    The trapezoid rule converges exponentially there, at any deviation.
+    """
+    z, t = np.linspace(-8, 8, 65), np.linspace(-30, 30, 121)
+    z_weights, t_weights = np.exp(-(z**2) / 2), np.cosh(t / 2) ** -2
+    mean, deviation = mean[..., None], deviation[..., None]
+    z, t = (jnp.asarray(nodes[None, None], mean.dtype) for nodes in (z, t))
+    narrow = linalg.matmul(jax.nn.sigmoid(mean + deviation * z), z_weights / z_weights.sum())
+    spread = jnp.maximum(deviation, 0.5)
+    wide = linalg.matmul(jax.scipy.special.ndtr((mean + t) / spread), t_weights / t_weights.sum())
+    return jnp.where(deviation[..., 0] < 1, narrow, wide)

@@ -1,0 +1,74 @@
+"""Mercer's expansion `k(x, x') = Σ λ_i φ_i(x) conj φ_i(x')` under a sampled measure (Nyström)."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
+
+from .. import linalg
+from ..checks import on_host, require_count, require_finite, require_key
+from ..kernels import Kernel
+from ..kernels.matrix_base import require_scalar_kernel
+from ..linalg.memory import require_memory
+from ..models import predict
+from .quadrature import EmpiricalMeasure
+
+_RESOLVED = 100  # an eigenvalue counts from this many ulps of the largest
+
+
+class MercerExpansion(eqx.Module):
+    """Eigenvalues, largest first, and eigenfunctions that are orthonormal under the measure."""
+
+    eigenvalues: Float[Array, " rank"]
+    kernel: Kernel
+    points: Inexact[Array, "n ..."]
+    coefficients: Inexact[Array, "n rank"]
+
+    def eigenfunctions(self, X: Any) -> Inexact[Array, "n rank"]:
+        """`φ_i(x)` at any samples. Each function's sign is arbitrary."""
+        return predict(self, X, self.points.shape[1:])
+
+    def sample(
+        self, X: Any, num_samples: int = 1, *, key: PRNGKeyArray
+    ) -> Inexact[Array, "num_samples n"]:
+        """Draws `Σ w_i φ_i(x)` with `w_i ~ N(0, λ_i)`. A key fixes the functions at any `X`."""
+        require_key(key)
+        shape = len(self.eigenvalues), require_count(num_samples, "num_samples")
+        weights = jnp.sqrt(self.eigenvalues)[:, None] * jax.random.normal(
+            key, shape, self.coefficients.dtype
+        )
+        return linalg.matmul(self.eigenfunctions(X), weights).T
+
+    def forward(self, X: Array, *, key: None = None) -> Array:
+        return linalg.matmul(self.kernel.gram(X, self.points), self.coefficients)
+
+
+def mercer_expansion(
+    kernel: Any, points: Any, rank: int | None = None, *, weights: Any = None
+) -> MercerExpansion:
+    """The expansion of a scalar kernel under the measure that `points` are drawn from.
+
+    `rank` is by default every eigenvalue that the dtype resolves; under `jit` it must be given.
+    `weights` make the points a quadrature rule instead of a plain sample.
+    """
+    measure = EmpiricalMeasure(points, weights)
+    count, kernel = len(measure.points), require_scalar_kernel(kernel)
+    require_memory(count, measure.points.dtype, 4, "Use fewer points.")
+    root = jnp.sqrt(measure.weights)
+    values, vectors = jnp.linalg.eigh(jnp.outer(root, root) * kernel.gram(measure.points))
+    resolved = (values > _RESOLVED * jnp.finfo(values.dtype).eps * values[-1]).sum()
+    if rank is None:
+        known = on_host(resolved)
+        if known is None:
+            raise ValueError("Under jit or vmap, mercer_expansion needs rank=.")
+        rank = int(known)
+    if require_count(rank, "rank") > count:
+        raise ValueError(f"rank is {rank}, but {count} points give at most that many eigenvalues.")
+    values = require_finite(
+        jnp.where(rank <= resolved, values[::-1][:rank], jnp.nan),
+        f"{values.dtype} does not resolve {rank} eigenvalues here. Lower rank, or use float64.",
+    )
+    coefficients = root[:, None] * vectors[:, ::-1][:, :rank] / values[None]
+    return MercerExpansion(values, kernel, measure.points, coefficients)

@@ -1,0 +1,140 @@
+"""Probability measures, and the integrals of a kernel that `Posterior.integrate` needs."""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+from jaxtyping import Array, Float, Inexact
+
+from .. import linalg
+from ..checks import as_inexact, as_samples, nonnegative, on_host, require_finite
+from ..kernels import RBF
+from ..kernels.common import AbstractKernel
+from ..kernels.lengthscale import per_coordinate
+
+
+class Measure(eqx.Module):
+    @abc.abstractmethod
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Inexact[Array, " n"]:
+        """`∫ k(x_i, z) dν(z)` for each sample."""
+
+    @abc.abstractmethod
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Float[Array, ""]:
+        """`∬ k dν dν`, on the space of the samples `X`."""
+
+
+class EmpiricalMeasure(Measure):
+    """Weighted points, for any kernel. The weights are equal by default, and scaled to sum to 1."""
+
+    points: Inexact[Array, "m ..."]
+    weights: Float[Array, " m"]
+
+    def __init__(self, points: Any, weights: Any = None) -> None:
+        self.points = as_samples(points, "points")
+        count = len(self.points)
+        weights = nonnegative(np.ones(count) if weights is None else weights, "weights")
+        if weights.shape != (count,) or count == 0:
+            raise ValueError(f"Expected a weight for each of {count} points; got {weights.shape}.")
+        self.weights = require_finite(weights / weights.sum(), "The weights must not all be zero.")
+
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
+        def mean(x: Array) -> Array:
+            return linalg.matmul(kernel.gram(x[None], self.points)[0], self.weights)
+
+        return linalg.map_rows(mean, X, self.points.size)
+
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
+        return linalg.matmul(self.weights, self.kernel_mean(kernel, self.points)).real
+
+
+class GaussianMeasure(Measure):
+    """For `RBF`. `covariance` is one variance, one per coordinate, or a matrix."""
+
+    mean: Float[Array, "..."]
+    covariance: Float[Array, "..."]
+
+    def __init__(self, mean: Any = 0.0, covariance: Any = 1.0) -> None:
+        self.mean, self.covariance = as_inexact(mean), as_inexact(covariance)
+        known = on_host(self.covariance)
+        if known is not None and not _is_covariance(known):
+            raise ValueError("covariance must be nonnegative, or a positive semidefinite matrix.")
+
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
+        variance, lengthscale = _rbf_parts(kernel, X)
+        factor = self._widened(lengthscale, 1)
+        offsets = (X.reshape(len(X), -1) - _coordinates(self.mean, X, "mean")[None]) / lengthscale[
+            None
+        ]
+        squared = (linalg.solve_lower(factor, offsets.T) ** 2).sum(axis=0)
+        return variance * jnp.exp(-squared / 2 - jnp.log(jnp.diagonal(factor)).sum())
+
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
+        variance, lengthscale = _rbf_parts(kernel, X)
+        return variance * jnp.exp(-jnp.log(jnp.diagonal(self._widened(lengthscale, 2))).sum())
+
+    def _widened(self, lengthscale: Array, times: int) -> Array:
+        """The Cholesky factor of `I + times·covariance`, in lengthscales."""
+        covariance, size = self.covariance, len(lengthscale)
+        if covariance.shape not in ((), (size,), (size, size)):
+            raise ValueError(f"covariance has shape {covariance.shape}, for {size} coordinates.")
+        if covariance.ndim < 2:
+            covariance = jnp.diag(jnp.broadcast_to(covariance, size))
+        return jnp.linalg.cholesky(
+            jnp.eye(size) + times * covariance / jnp.outer(lengthscale, lengthscale)
+        )
+
+
+class UniformMeasure(Measure):
+    """For `RBF`: the uniform distribution on a box. Multiply by its volume for a plain integral."""
+
+    low: Float[Array, "..."]
+    high: Float[Array, "..."]
+
+    def __init__(self, low: Any = 0.0, high: Any = 1.0) -> None:
+        self.low, self.high = jnp.broadcast_arrays(as_inexact(low), as_inexact(high))
+        nonnegative(self.high - self.low, "high − low", strictly=True)
+
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
+        variance, lengthscale = _rbf_parts(kernel, X)
+        low, high = _coordinates(self.low, X, "low"), _coordinates(self.high, X, "high")
+        scale = math.sqrt(2) * lengthscale
+
+        def mean(x: Array) -> Array:
+            mass = erf((high - x) / scale) - erf((low - x) / scale)
+            return (math.sqrt(math.pi) / 2 * scale * mass / (high - low)).prod()
+
+        return variance * jax.vmap(mean)(X.reshape(len(X), -1))
+
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
+        variance, lengthscale = _rbf_parts(kernel, X)
+        width = _coordinates(self.high - self.low, X, "high") / (math.sqrt(2) * lengthscale)
+        return (
+            variance
+            * (jnp.expm1(-(width**2)) / width**2 + math.sqrt(math.pi) * erf(width) / width).prod()
+        )
+
+
+def _rbf_parts(kernel: AbstractKernel, X: Array) -> tuple[Array, Array]:
+    if type(kernel) is not RBF or jnp.iscomplexobj(X):
+        raise ValueError(
+            "This measure has a closed form only for RBF on real inputs. Otherwise, pass draws "
+            "from it as an EmpiricalMeasure."
+        )
+    return kernel.variance, _coordinates(kernel.lengthscale, X, "lengthscale")
+
+
+def _coordinates(value: Array, X: Array, name: str) -> Array:
+    return per_coordinate(value, X.shape[1:], name)
+
+
+def _is_covariance(value: np.ndarray) -> bool:
+    if value.ndim < 2:
+        return bool(np.all(value >= 0))
+    if value.ndim > 2 or len(value) != value.shape[1] or not np.allclose(value, value.T):
+        return False
+    return bool(np.linalg.eigvalsh(value)[0] >= -1e-6 * np.abs(value).max())

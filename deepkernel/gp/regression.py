@@ -1,0 +1,169 @@
+"""Kernel ridge and Gaussian process regression: two readings of one computation."""
+
+import abc
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import paramax
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
+
+from .. import linalg
+from ..checks import (
+    as_samples,
+    paired_samples,
+    require_finite,
+    require_key,
+    require_sample_shape,
+    require_type,
+)
+from ..kernels.common import AbstractKernel
+from ..layers.spec import unit_of
+from ..linalg.memory import require_memory
+from ..models.building import choose_centers
+from ..parameters import InUnits, Positive, frozen, is_fixed, positive_scalar, value_of
+from . import objectives
+from .covariance import Covariance, gaussian_draws
+from .inference import Exact, Inference, Sparse
+from .posterior import NOT_FINITE, Posterior
+
+# Square matrices alive at once.
+SOLVE_COPIES, GRADIENT_COPIES = 3, 7
+
+
+class Regressor(eqx.Module):
+    """A kernel, and for the sparse form its centers. It holds no data: `condition` takes that.
+
+    Targets may have any shape. With a kernel of `d×d` values they are `(n, d)` or `(n, d, k)`.
+    """
+
+    kernel: AbstractKernel
+    _centers: InUnits | None
+    centers = value_of("_centers")
+    _trains_chosen_centers: ClassVar[bool] = True
+
+    def __init__(self, kernel: Any, centers: Any) -> None:
+        require_type(kernel, AbstractKernel, "kernel", "a kernel, such as kernels.RBF()")
+        self.kernel = kernel
+        if centers is None:
+            self._centers = None
+        else:
+            points = as_samples(paramax.unwrap(centers), "centers")
+            self._centers = InUnits(
+                frozen(points) if is_fixed(centers) else points, unit_of(points)
+            )
+
+    @classmethod
+    def from_data(
+        cls,
+        X: Any,
+        kernel: Any,
+        *,
+        num_centers: int | None = None,
+        key: PRNGKeyArray | None = None,
+        **options: Any,
+    ) -> Self:
+        """Set each lengthscale that was left out from `X`, one per coordinate.
+
+        With `num_centers` and a key, take that many samples as centers. `options` go to the
+        constructor.
+        """
+        X = as_samples(X, "X")
+        if num_centers is not None:
+            require_key(key)
+            assert key is not None
+            centers = choose_centers(X, "propagated", num_centers, key)
+            options["centers"] = centers if cls._trains_chosen_centers else frozen(centers)
+        require_type(kernel, AbstractKernel, "kernel", "a kernel, such as kernels.RBF()")
+        return cls(_adapted(kernel, X), **options)
+
+    @abc.abstractmethod
+    def _noise(self, samples: int) -> Array: ...
+
+    def condition(self, X: Any, y: Any) -> Posterior:
+        posterior = self._infer("posterior", X, y, SOLVE_COPIES)
+        require_finite(posterior.coefficients, NOT_FINITE)
+        return posterior
+
+    def leave_one_out_residuals(self, X: Any, y: Any) -> Inexact[Array, "n ..."]:
+        """Each target less its prediction from all the others, at the same noise and centers."""
+        residuals = self._infer("leave_one_out_residuals", X, y, GRADIENT_COPIES)
+        return require_finite(residuals, NOT_FINITE)
+
+    def leave_one_out_error(self, X: Any, y: Any) -> Float[Array, ""]:
+        """The mean square of those residuals."""
+        return linalg.squared_modulus(self.leave_one_out_residuals(X, y)).mean()
+
+    def _infer(self, question: str, X: Any, y: Any, copies: int) -> Any:
+        return _answer(self, question, *paired_samples(X, y), copies)
+
+
+class GaussianProcess(Regressor):
+    """A zero-mean Gaussian process with Gaussian noise. With `centers`, its sparse form."""
+
+    _noise_variance: Positive
+    noise_variance = value_of("_noise_variance")
+    default_objective = staticmethod(objectives.negative_log_marginal_likelihood)
+
+    def __init__(self, kernel: Any, noise_variance: Any = 0.1, *, centers: Any = None) -> None:
+        super().__init__(kernel, centers)
+        self._noise_variance = positive_scalar(noise_variance, "noise_variance")
+
+    def _noise(self, samples: int) -> Array:
+        return self.noise_variance
+
+    def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
+        """`log p(y | X)`, or in the sparse form Titsias's lower bound on it."""
+        return require_finite(
+            self._infer("log_marginal_likelihood", X, y, GRADIENT_COPIES), NOT_FINITE
+        )
+
+    def sample(self, X: Any, num_samples: int = 1, *, key: PRNGKeyArray) -> Array:
+        """Draws from the prior: `(num_samples, n)`, or `(num_samples, n, d)` for `d×d` values."""
+        X = as_samples(X, "X")
+        prior = Covariance.of(self.kernel, X)
+        require_memory(len(X) * prior.size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
+        gram = prior.lifted(prior.kernel.gram(X)[None])[0]
+        draws = gaussian_draws(gram, jnp.diagonal(gram).real.mean(), 1, num_samples, key)
+        shape = (len(X), prior.size) if prior.size > 1 else (len(X),)
+        return require_finite(draws.reshape(-1, *shape), NOT_FINITE)
+
+
+class KernelRidge(Regressor):
+    """Minimizes `(1/n) Σ_i ‖f(x_i) − y_i‖_F² + ridge·tr⟨f,f⟩`, exactly or over `centers`.
+
+    That is the mean of the Gaussian process with noise variance `n·ridge`.
+    """
+
+    _ridge: Positive
+    ridge = value_of("_ridge")
+    default_objective = staticmethod(objectives.leave_one_out_error)
+    # No sample is left out of the centers' positions, so they would overfit that objective.
+    _trains_chosen_centers: ClassVar[bool] = False
+
+    def __init__(self, kernel: Any, ridge: Any = 1e-3, *, centers: Any = None) -> None:
+        super().__init__(kernel, centers)
+        self._ridge = positive_scalar(ridge, "ridge")
+
+    def _noise(self, samples: int) -> Array:
+        return samples * self.ridge
+
+
+@eqx.filter_jit
+def _adapted(kernel: AbstractKernel, X: Array) -> AbstractKernel:
+    return kernel.adapted_to(X)
+
+
+@eqx.filter_jit
+def _answer(model: Regressor, question: str, X: Array, y: Array, copies: int) -> Any:
+    centers, noise = model.centers, model._noise(len(X))
+    prior = Covariance.of(model.kernel, X)
+    inference: Inference
+    if centers is None:
+        remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
+        require_memory(len(X) * prior.block, X.dtype, copies, remedy)
+        inference = Exact(prior, X, y, noise)
+    else:
+        require_memory(len(centers) * prior.block, X.dtype, copies, "Use fewer centers.")
+        inference = Sparse(prior, require_sample_shape(X, centers.shape[1:]), y, noise, centers)
+    return getattr(inference, question)()
