@@ -79,7 +79,7 @@ def host_samples(values: Any, name: str) -> np.ndarray:
 def require_numbers(values: np.ndarray, name: str) -> np.ndarray:
     """`values`, if it holds finite numbers along an axis of samples."""
     if values.dtype.kind in "OSUMm":
-        raise ValueError(f"{name} must hold numbers, not {values.dtype}. Convert it to floats.")
+        raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
         raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
     finite = np.isfinite(values)
@@ -128,9 +128,10 @@ def require_distinct_when_cast(values: np.ndarray, name: str) -> None:
 def require_sample_shape(X: Any, shape: tuple[int, ...], name: str = "X") -> Any:
     """`X` with samples of `shape`. Scalars and vectors of length 1 pass for each other."""
     if X.shape[1:] != shape and {X.shape[1:], shape} != {(), (1,)}:
+        hint = f" For one sample, pass {name}[None]." if X.shape == shape else ""
         raise ValueError(
             f"Expected samples of shape {shape} along axis 0, but {name} has shape {X.shape}, so "
-            f"its samples have shape {X.shape[1:]}."
+            f"its samples have shape {X.shape[1:]}.{hint}"
         )
     return X.reshape(len(X), *shape)
 

@@ -106,6 +106,6 @@ def _as_gram(gram: Any, name: str) -> Hermitian:
     known = on_host(gram) if isinstance(gram, Array) else None
     if known is not None and np.abs(known - known.conj().T).max() > 1e-3 * np.abs(known).max():
         raise ValueError(f"{name} is not Hermitian. Use kernel.gram(X), with one set of samples.")
-    if known is not None and (np.diagonal(known).real < 0).any():
+    if known is not None and (np.real(np.diagonal(known)) < 0).any():
         raise ValueError(f"{name} has a negative diagonal entry, so it is not a Gram matrix.")
     return Hermitian(gram)

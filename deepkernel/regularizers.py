@@ -104,7 +104,7 @@ class GramSpectrum(eqx.Module):
 
     def __call__(self, model: DeepRKHM, batch: Any, *, key: PRNGKeyArray | None = None) -> Array:
         X = model.activations(_inputs(batch, self.subsample, key))[-2]
-        kernel = model.chain[-1].kernel
+        kernel = model.chain[-1].input_kernel
         least = greatest = 1.0  # eigenvalues of a separable kernel's matrix factor
         if isinstance(kernel, Separable):
             gram = kernel.kernel.gram(X)

@@ -4,6 +4,7 @@ import pytest
 from reference import assert_close, check_derivatives, normal
 from scipy import integrate, special, stats
 from sklearn import gaussian_process as sk
+from sklearn.metrics import log_loss
 
 import deepkernel as dk
 from deepkernel import gp, kernels
@@ -65,6 +66,25 @@ def test_fit_raises_the_evidence_and_names_bad_labels(rng):
             call(X, 2 * y - 1)
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_sign_decides_where_probabilities_round_to_a_tie(classes, rng):
+    y = np.arange(12) % classes
+    X = 0.1 * normal(rng, 12, 20) + y[:, None]
+    model = gp.GaussianProcessClassifier(kernels.Heat(1.0), classes)
+    np.testing.assert_array_equal(model.condition(X, y).predict(X), y)
+    np.testing.assert_array_equal(jax.jit(lambda y: model.condition(X, y).predict(X))(y - 1), -1)
+
+
+def test_a_validation_metric_gets_logits(rng):
+    data, model = labeled(rng, 20, 2), gp.GaussianProcessClassifier(kernels.RBF())
+    result = dk.fit(model, *data, steps=1, validation=data, metric=dk.losses.cross_entropy, key=KEY)
+    assert_close(
+        result.validation["value"][0],
+        log_loss(data[1], model.condition(*data).predict_proba(data[0])),
+        1e-5,
+    )
+
+
 def test_heat_is_a_gaussian_density_whose_times_add(rng):
     X = normal(rng, 5, 3)
     assert_close(kernels.Heat(0.3).gram(X)[0], stats.multivariate_normal(X[0], 0.6).pdf(X), 1e-6)
@@ -80,7 +100,7 @@ def test_heat_never_silently_leaves_the_range(time, rng):
     for kernel in (kernels.Heat(time), 2.0 * kernels.Heat(time)):
         with pytest.raises(dk.NumericalError, match="normalized=False"):
             kernel.gram(X)
-    with pytest.raises(dk.NumericalError):
+    with pytest.raises(dk.NumericalError, match="normalized=False"):
         gp.GaussianProcessClassifier(kernels.Heat(time)).condition(X, [0, 1, 0, 1])
     assert_close(
         kernels.Heat(time, normalized=False).gram(X), sk.kernels.RBF((2 * time) ** 0.5)(X), 1e-5

@@ -3,7 +3,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from reference import assert_close, normal
+from reference import assert_close, check_derivatives, normal
 from scipy import special
 from sklearn.gaussian_process import kernels as sk
 
@@ -50,6 +50,20 @@ def test_mercer_draws_are_functions_with_the_kernels_covariance(rng):
         gp.mercer_expansion(kernels.RBF(), expansion.points, 100)
 
 
+def test_mercer_derivatives_ignore_ties_among_the_discarded(x64, rng):
+    points = np.array([0, 0.5, 30, 60, 90])
+    check_derivatives(
+        lambda k: gp.mercer_expansion(k, points, 1).eigenfunctions([0.9])[0, 0] ** 2,
+        kernels.RBF(),
+        rng,
+    )
+
+
+def test_a_narrow_box_gives_the_kernels_value():
+    mean = gp.UniformMeasure(0.5, 0.50001).kernel_mean(kernels.RBF(0.3), jax.numpy.zeros(1))
+    assert_close(mean, [np.exp(-(0.500005**2) / 0.18)], 1e-5)
+
+
 def product_rule(nodes, weights):
     return np.stack(np.meshgrid(nodes, nodes), -1).reshape(-1, 2), np.outer(
         weights, weights
@@ -73,7 +87,9 @@ def measure_and_rule(name):
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_closed_forms_match_integrating_the_posterior(name, is_sparse, x64, rng):
     X, y = normal(rng, 2, 8, 2)
-    model = gp.GaussianProcess(kernels.RBF([0.8, 1.3], 2.0), centers=X[:4] if is_sparse else None)
+    model = gp.GaussianProcess(
+        kernels.RBF([0.8, 1.3], 2.0) + 0.5 * kernels.RBF(5.0), centers=X[:4] if is_sparse else None
+    )
     posterior, (measure, points, weights) = model.condition(X, y), measure_and_rule(name)
     mean, covariance = posterior.mean_and_covariance(points)
     shares = weights / weights.sum()

@@ -13,7 +13,7 @@ from test_models import small_model
 
 import deepkernel as dk
 from deepkernel import gp, kernels, linalg
-from deepkernel.gp import inference
+from deepkernel.gp import sparse
 from deepkernel.linalg.cholesky import inverse_from_factor
 
 KEY = jax.random.key(0)
@@ -90,7 +90,7 @@ def dense_gp(formula, X, Y, X_new, centers, noise):
 def test_algebra_valued_kernels_match_dense_block_matrices(
     name, is_sparse, is_complex, x64, rng, monkeypatch
 ):
-    monkeypatch.setattr(inference, "_CHUNK", 3)
+    monkeypatch.setattr(sparse, "_CHUNK", 3)
     kernel, formula = matrix_kernel(name, is_complex)
     X, X_new, centers = (normal(rng, n, 3, 3, is_complex=is_complex) for n in (7, 2, 4))
     Y, centers = normal(rng, 7, 3, 2, is_complex=is_complex), centers if is_sparse else None
@@ -123,6 +123,45 @@ def test_the_sparse_bound_is_below_the_likelihood_and_meets_it_at_all_centers(rn
     )
     assert few < exact - 1
     assert_close(every, exact, 1e-3)
+
+
+def test_the_sparse_form_keeps_a_small_noise_over_many_rows_in_float32(rng):
+    X = rng.uniform(-3, 3, 100_000)
+    y = np.sin(X) + 1e-3**0.5 * normal(rng, len(X))
+
+    def measure():
+        model = gp.GaussianProcess(kernels.RBF(), 1e-3, centers=dk.frozen(np.linspace(-3, 3, 20)))
+        value, gradient = jax.jit(jax.value_and_grad(gp.negative_log_marginal_likelihood))(
+            model, (X, y)
+        )
+        posterior = model.condition(X, y)
+        return (
+            value,
+            posterior.noise_variance,
+            posterior.predict(X[:50]),
+            jax.tree.leaves(dk.partition(gradient)[0]),
+        )
+
+    *narrow, slopes = measure()
+    with jax.enable_x64():
+        *expected, expected_slopes = jax.device_get(measure())
+    for value, target in zip(narrow, expected, strict=True):
+        assert_close(value, target, 2e-3)
+    np.testing.assert_allclose(slopes, expected_slopes, atol=0.05)  # nats a sample
+
+
+def test_a_noise_that_float32_cannot_hold_is_announced(rng):
+    X = normal(rng, 200, 2)
+    with pytest.warns(RuntimeWarning, match="0.01.*Standardize"):
+        gp.GaussianProcess(kernels.Linear(), 0.01).condition(X * [1, 300], X[:, 0])
+
+
+def test_minibatches_need_no_memory_for_the_whole(rng):
+    X = normal(rng, 2_000_000)
+    result = dk.fit(
+        gp.GaussianProcess(kernels.RBF()), X, np.sin(X), batch_size=32, steps=20, key=KEY
+    )
+    assert result.model.noise_variance < 0.1
 
 
 def test_a_separable_solve_never_forms_the_block_matrix():
@@ -250,6 +289,10 @@ def test_bad_input_is_named(rng):
     for call in (posterior.predict, posterior.mean_and_variance, posterior.mean_and_covariance):
         with pytest.raises(ValueError, match=r"\(3,\).*\(9, 2\)"):
             call(X[:, :2])
+    with pytest.raises(TypeError, match="condition"):
+        model.predict(X)
+    with pytest.raises(TypeError, match="gp.leave_one_out_error"):
+        dk.fit(model, X, X, objective=dk.Objective(), key=KEY)
     with pytest.raises(ValueError, match="9 samples and y has 8"):
         model.condition(X, X[1:])
     with pytest.raises(ValueError, match=r"\(n, 2\) or \(n, 2, k\)"):

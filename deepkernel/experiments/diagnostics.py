@@ -33,7 +33,7 @@ def diagnose(model: Any, X: np.ndarray, ridge: float) -> tuple[dict[str, Any], n
         except (NumericalError, ValueError) as error:
             norms["pf_unavailable"] = str(error)
         norms["rkhm_norm"] = float(model.layers[-1].norm())
-        return norms, _spectrum(model.chain[-1].kernel, model.activations(X)[-2])
+        return norms, _spectrum(model.chain[-1].input_kernel, model.activations(X)[-2])
 
 
 def _widened(leaf: Any) -> Any:

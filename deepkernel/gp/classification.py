@@ -10,14 +10,14 @@ import paramax
 from jaxtyping import Array, Float, Int
 
 from .. import linalg, losses
-from ..checks import on_host, paired_samples, require_count, require_finite, require_labels
+from ..checks import on_host, paired_samples, require_count, require_labels
 from ..kernels import Kernel
 from ..kernels.matrix_base import require_scalar_kernel
 from ..linalg.memory import require_memory
 from ..linalg.systems import CholeskySystem
 from ..models import predict
 from . import objectives
-from .regression import GRADIENT_COPIES, SOLVE_COPIES
+from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel
 
 _MAX_NEWTON_STEPS = 100
 _UNRESOLVED = (
@@ -40,8 +40,9 @@ class ClassifierPosterior(eqx.Module):
         return predict(self, X, self.inputs.shape[1:])
 
     def predict(self, X: Any) -> Int[Array, " n"]:
-        """The most probable class."""
-        return self.predict_proba(X).argmax(axis=1)
+        """The most probable class. Under `jit`, −1 stands for a result that is not finite."""
+        labels = predict(_Decision(self), X, self.inputs.shape[1:])
+        return jnp.nan_to_num(labels, nan=-1).astype(int)
 
     def loss(self, X: Any, y: Any) -> Float[Array, ""]:
         """The cross-entropy on held-out data."""
@@ -60,10 +61,28 @@ class ClassifierPosterior(eqx.Module):
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
 
-class GaussianProcessClassifier(eqx.Module):
+class _Decision(eqx.Module):
+    posterior: ClassifierPosterior
+
+    def forward(self, X: Array, *, key: None = None) -> Float[Array, " n"]:
+        """Where the kernel is small, probabilities round to a tie that the latent means break."""
+        posterior = self.posterior
+        mean = linalg.matmul(posterior.kernel.gram(X, posterior.inputs), posterior.coefficients.T)
+        if mean.shape[1] == 1:
+            labels = mean[:, 0] > 0
+        else:
+            probabilities = posterior.forward(X)
+            is_top = (
+                probabilities
+                >= probabilities.max(axis=1, keepdims=True) - 4 * jnp.finfo(mean.dtype).eps
+            )
+            labels = jnp.where(is_top, mean, -jnp.inf).argmax(axis=1)
+        return jnp.where(jnp.isfinite(mean).all(axis=1), labels, jnp.nan)
+
+
+class GaussianProcessClassifier(ClosedFormModel):
     """A classifier for labels `0` to `num_classes − 1`. All classes share the scalar kernel."""
 
-    kernel: Kernel
     num_classes: int = eqx.field(static=True)
     default_objective = staticmethod(objectives.negative_log_marginal_likelihood)
 
@@ -75,12 +94,12 @@ class GaussianProcessClassifier(eqx.Module):
 
     def condition(self, X: Any, y: Any) -> ClassifierPosterior:
         posterior = _laplace(self, *self._checked(X, y), SOLVE_COPIES)[0]
-        require_finite(posterior.coefficients, _UNRESOLVED)
+        self._finite(posterior.coefficients, _UNRESOLVED)
         return posterior
 
     def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
         """Laplace's approximation to `log p(y | X)`, summed over the latent functions."""
-        return require_finite(_evidence(self, *self._checked(X, y)), _UNRESOLVED)
+        return self._finite(_evidence(self, *self._checked(X, y)), _UNRESOLVED)
 
     def _checked(self, X: Any, y: Any) -> tuple[Array, Array]:
         known = on_host(y)

@@ -11,6 +11,7 @@ from .. import linalg
 from ..checks import on_host, require_count, require_finite, require_key
 from ..kernels import Kernel
 from ..kernels.matrix_base import require_scalar_kernel
+from ..linalg.eigen import eigh
 from ..linalg.memory import require_memory
 from ..models import predict
 from .quadrature import EmpiricalMeasure
@@ -51,13 +52,14 @@ def mercer_expansion(
     """The expansion of a scalar kernel under the measure that `points` are drawn from.
 
     `rank` is by default every eigenvalue that the dtype resolves; under `jit` it must be given.
-    `weights` make the points a quadrature rule instead of a plain sample.
+    `weights` make the points a quadrature rule instead of a plain sample. They are scaled to sum
+    to 1.
     """
     measure = EmpiricalMeasure(points, weights)
     count, kernel = len(measure.points), require_scalar_kernel(kernel)
     require_memory(count, measure.points.dtype, 4, "Use fewer points.")
     root = jnp.sqrt(measure.weights)
-    values, vectors = jnp.linalg.eigh(jnp.outer(root, root) * kernel.gram(measure.points))
+    values, vectors = eigh(jnp.outer(root, root) * kernel.gram(measure.points))
     resolved = (values > _RESOLVED * jnp.finfo(values.dtype).eps * values[-1]).sum()
     if rank is None:
         known = on_host(resolved)

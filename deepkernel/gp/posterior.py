@@ -15,10 +15,25 @@ from ..models import predict
 from .covariance import Covariance, gaussian_draws
 from .quadrature import Measure
 
-NOT_FINITE = (
-    "The result is not finite. Check that the kernel is positive definite and finite on these "
-    "inputs (kernel.gram(X) says more), and standardize the targets."
-)
+NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
+
+
+class CenterBasis(eqx.Module):
+    """An orthonormal basis for the span of the centers, in the sparse form."""
+
+    factor: Inexact[Array, "M M"]  # of the centers' Gram matrix
+    rotation: Inexact[Array, "M M"]
+
+    def features(self, cross: Inexact[Array, "M t b"]) -> tuple[Array, Inexact[Array, "t b b"]]:
+        """Coordinates of the functionals with these columns of `G`, and their Gram blocks."""
+        whitened = linalg.solve_lower(self.factor, cross)
+        explained = linalg.einsum("itb,itc->tbc", whitened.conj(), whitened)
+        return linalg.einsum("il,ltb->itb", self.rotation, whitened), explained
+
+    def coefficients(self, weights: Inexact[Array, "M p k"]) -> Inexact[Array, "M p k"]:
+        return linalg.solve_upper(
+            self.factor, linalg.einsum("li,lpk->ipk", self.rotation.conj(), weights)
+        )
 
 
 class Posterior(eqx.Module):
@@ -31,7 +46,7 @@ class Posterior(eqx.Module):
     centers: Inexact[Array, "m ..."]
     coefficients: Inexact[Array, "m ..."]
     system: System
-    center_factor: Inexact[Array, "M M"] | None  # of the centers' Gram matrix, in the sparse form
+    basis: CenterBasis | None
 
     @property
     def noise_variance(self) -> Float[Array, ""]:
@@ -91,13 +106,11 @@ class Posterior(eqx.Module):
         `prior` is each group's own block of `G`, and `cross` its columns against the centers.
         """
         lifted, times_a = self.prior.lifted, self.prior.times_a
-        if self.center_factor is None:
+        if self.basis is None:
             return lifted(prior) - times_a(times_a(self.system.quadratic_forms(cross)))
-        features = linalg.solve_lower(self.center_factor, cross)
-        unexplained = prior - linalg.einsum("itb,itc->tbc", features.conj(), features)
-        return lifted(unexplained) + self.system.noise * times_a(
-            self.system.quadratic_forms(features)
-        )
+        features, explained = self.basis.features(cross)
+        uncertain = self.system.noise * times_a(self.system.quadratic_forms(features))
+        return lifted(prior - explained) + uncertain
 
 
 class _Mean(eqx.Module):

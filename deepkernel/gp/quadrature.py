@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +14,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..checks import as_inexact, as_samples, nonnegative, on_host, require_finite
-from ..kernels import RBF
+from ..kernels import RBF, Scaled, Sum
 from ..kernels.common import AbstractKernel
 from ..kernels.lengthscale import per_coordinate
 
@@ -52,7 +53,23 @@ class EmpiricalMeasure(Measure):
         return linalg.matmul(self.weights, self.kernel_mean(kernel, self.points)).real
 
 
-class GaussianMeasure(Measure):
+class _ClosedForm(Measure):
+    """A measure with closed forms for `RBF`, and so for sums and multiples of it."""
+
+    @abc.abstractmethod
+    def _unit_mean(self, lengthscale: Array, X: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def _unit_integral(self, lengthscale: Array, X: Array) -> Array: ...
+
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
+        return _over_terms(self._unit_mean, kernel, X)
+
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
+        return _over_terms(self._unit_integral, kernel, X)
+
+
+class GaussianMeasure(_ClosedForm):
     """For `RBF`. `covariance` is one variance, one per coordinate, or a matrix."""
 
     mean: Float[Array, "..."]
@@ -64,18 +81,16 @@ class GaussianMeasure(Measure):
         if known is not None and not _is_covariance(known):
             raise ValueError("covariance must be nonnegative, or a positive semidefinite matrix.")
 
-    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
-        variance, lengthscale = _rbf_parts(kernel, X)
+    def _unit_mean(self, lengthscale: Array, X: Array) -> Array:
         factor = self._widened(lengthscale, 1)
         offsets = (X.reshape(len(X), -1) - _coordinates(self.mean, X, "mean")[None]) / lengthscale[
             None
         ]
         squared = (linalg.solve_lower(factor, offsets.T) ** 2).sum(axis=0)
-        return variance * jnp.exp(-squared / 2 - jnp.log(jnp.diagonal(factor)).sum())
+        return jnp.exp(-squared / 2 - jnp.log(jnp.diagonal(factor)).sum())
 
-    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
-        variance, lengthscale = _rbf_parts(kernel, X)
-        return variance * jnp.exp(-jnp.log(jnp.diagonal(self._widened(lengthscale, 2))).sum())
+    def _unit_integral(self, lengthscale: Array, X: Array) -> Array:
+        return jnp.exp(-jnp.log(jnp.diagonal(self._widened(lengthscale, 2))).sum())
 
     def _widened(self, lengthscale: Array, times: int) -> Array:
         """The Cholesky factor of `I + times·covariance`, in lengthscales."""
@@ -89,7 +104,7 @@ class GaussianMeasure(Measure):
         )
 
 
-class UniformMeasure(Measure):
+class UniformMeasure(_ClosedForm):
     """For `RBF`: the uniform distribution on a box. Multiply by its volume for a plain integral."""
 
     low: Float[Array, "..."]
@@ -99,33 +114,38 @@ class UniformMeasure(Measure):
         self.low, self.high = jnp.broadcast_arrays(as_inexact(low), as_inexact(high))
         nonnegative(self.high - self.low, "high − low", strictly=True)
 
-    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
-        variance, lengthscale = _rbf_parts(kernel, X)
+    def _unit_mean(self, lengthscale: Array, X: Array) -> Array:
         low, high = _coordinates(self.low, X, "low"), _coordinates(self.high, X, "high")
         scale = math.sqrt(2) * lengthscale
 
         def mean(x: Array) -> Array:
-            mass = erf((high - x) / scale) - erf((low - x) / scale)
-            return (math.sqrt(math.pi) / 2 * scale * mass / (high - low)).prod()
+            start, width = (low - x) / scale, (high - low) / scale
+            wide = math.sqrt(math.pi) / 2 * (erf((high - x) / scale) - erf(start)) / width
+            # Over a narrow box those two cancel, and a Gauss rule is exact to rounding.
+            nodes, weights = np.polynomial.legendre.leggauss(6)
+            points = start[:, None] + jnp.outer(width, (nodes + 1) / 2)
+            return jnp.where(
+                width < 0.2, linalg.matmul(jnp.exp(-(points**2)), weights / 2), wide
+            ).prod()
 
-        return variance * jax.vmap(mean)(X.reshape(len(X), -1))
+        return jax.vmap(mean)(X.reshape(len(X), -1))
 
-    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
-        variance, lengthscale = _rbf_parts(kernel, X)
+    def _unit_integral(self, lengthscale: Array, X: Array) -> Array:
         width = _coordinates(self.high - self.low, X, "high") / (math.sqrt(2) * lengthscale)
-        return (
-            variance
-            * (jnp.expm1(-(width**2)) / width**2 + math.sqrt(math.pi) * erf(width) / width).prod()
-        )
+        return (jnp.expm1(-(width**2)) / width**2 + math.sqrt(math.pi) * erf(width) / width).prod()
 
 
-def _rbf_parts(kernel: AbstractKernel, X: Array) -> tuple[Array, Array]:
+def _over_terms(unit: Callable[[Array, Array], Array], kernel: AbstractKernel, X: Array) -> Array:
+    if isinstance(kernel, Sum):
+        return _over_terms(unit, kernel.left, X) + _over_terms(unit, kernel.right, X)
+    if isinstance(kernel, Scaled):
+        return kernel.scale * _over_terms(unit, kernel.kernel, X)
     if type(kernel) is not RBF or jnp.iscomplexobj(X):
         raise ValueError(
             "This measure has a closed form only for RBF on real inputs. Otherwise, pass draws "
             "from it as an EmpiricalMeasure."
         )
-    return kernel.variance, _coordinates(kernel.lengthscale, X, "lengthscale")
+    return kernel.variance * unit(_coordinates(kernel.lengthscale, X, "lengthscale"), X)
 
 
 def _coordinates(value: Array, X: Array, name: str) -> Array:

@@ -1,50 +1,47 @@
 """Kernel ridge and Gaussian process regression: two readings of one computation."""
 
 import abc
+import warnings
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import linalg
 from ..checks import (
     as_samples,
+    on_host,
     paired_samples,
-    require_finite,
     require_key,
     require_sample_shape,
-    require_type,
 )
-from ..kernels.common import AbstractKernel
 from ..layers.spec import unit_of
 from ..linalg.memory import require_memory
 from ..models.building import choose_centers
 from ..parameters import InUnits, Positive, frozen, is_fixed, positive_scalar, value_of
 from . import objectives
+from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel, checked_kernel
 from .covariance import Covariance, gaussian_draws
-from .inference import Exact, Inference, Sparse
+from .inference import Exact, Inference
 from .posterior import NOT_FINITE, Posterior
-
-# Square matrices alive at once.
-SOLVE_COPIES, GRADIENT_COPIES = 3, 7
+from .sparse import Sparse
 
 
-class Regressor(eqx.Module):
-    """A kernel, and for the sparse form its centers. It holds no data: `condition` takes that.
+class Regressor(ClosedFormModel):
+    """A kernel, and for the sparse form its centers.
 
     Targets may have any shape. With a kernel of `d×d` values they are `(n, d)` or `(n, d, k)`.
     """
 
-    kernel: AbstractKernel
     _centers: InUnits | None
     centers = value_of("_centers")
     _trains_chosen_centers: ClassVar[bool] = True
 
     def __init__(self, kernel: Any, centers: Any) -> None:
-        require_type(kernel, AbstractKernel, "kernel", "a kernel, such as kernels.RBF()")
-        self.kernel = kernel
+        self.kernel = checked_kernel(kernel)
         if centers is None:
             self._centers = None
         else:
@@ -74,21 +71,21 @@ class Regressor(eqx.Module):
             assert key is not None
             centers = choose_centers(X, "propagated", num_centers, key)
             options["centers"] = centers if cls._trains_chosen_centers else frozen(centers)
-        require_type(kernel, AbstractKernel, "kernel", "a kernel, such as kernels.RBF()")
-        return cls(_adapted(kernel, X), **options)
+        return super().from_data(X, kernel, **options)
 
     @abc.abstractmethod
     def _noise(self, samples: int) -> Array: ...
 
     def condition(self, X: Any, y: Any) -> Posterior:
         posterior = self._infer("posterior", X, y, SOLVE_COPIES)
-        require_finite(posterior.coefficients, NOT_FINITE)
+        self._finite(posterior.coefficients, NOT_FINITE)
+        _warn_of_raised_noise(self._noise(len(X)), posterior.noise_variance, y)
         return posterior
 
     def leave_one_out_residuals(self, X: Any, y: Any) -> Inexact[Array, "n ..."]:
         """Each target less its prediction from all the others, at the same noise and centers."""
         residuals = self._infer("leave_one_out_residuals", X, y, GRADIENT_COPIES)
-        return require_finite(residuals, NOT_FINITE)
+        return self._finite(residuals, NOT_FINITE)
 
     def leave_one_out_error(self, X: Any, y: Any) -> Float[Array, ""]:
         """The mean square of those residuals."""
@@ -114,7 +111,7 @@ class GaussianProcess(Regressor):
 
     def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
         """`log p(y | X)`, or in the sparse form Titsias's lower bound on it."""
-        return require_finite(
+        return self._finite(
             self._infer("log_marginal_likelihood", X, y, GRADIENT_COPIES), NOT_FINITE
         )
 
@@ -126,7 +123,7 @@ class GaussianProcess(Regressor):
         gram = prior.lifted(prior.kernel.gram(X)[None])[0]
         draws = gaussian_draws(gram, jnp.diagonal(gram).real.mean(), 1, num_samples, key)
         shape = (len(X), prior.size) if prior.size > 1 else (len(X),)
-        return require_finite(draws.reshape(-1, *shape), NOT_FINITE)
+        return self._finite(draws.reshape(-1, *shape), NOT_FINITE)
 
 
 class KernelRidge(Regressor):
@@ -149,9 +146,18 @@ class KernelRidge(Regressor):
         return samples * self.ridge
 
 
-@eqx.filter_jit
-def _adapted(kernel: AbstractKernel, X: Array) -> AbstractKernel:
-    return kernel.adapted_to(X)
+def _warn_of_raised_noise(asked: Any, used: Any, y: Any) -> None:
+    asked, used, y = map(on_host, (asked, used, y))
+    if asked is None or used is None or y is None:
+        return
+    if 0 < 1e-2 * np.mean(np.abs(y.astype(complex)) ** 2) < used - asked:
+        warnings.warn(
+            f"{used.dtype} cannot resolve the noise variance {asked:.3g} beside this kernel's "
+            f"values, so {used:.3g} is used. Standardize inputs and targets, or enable "
+            "jax_enable_x64.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 @eqx.filter_jit

@@ -13,7 +13,10 @@ from ..kernels import MatrixKernel
 class Layer(eqx.Module):
     """A map built on a kernel, whose Gram matrices enter the Perron–Frobenius norms."""
 
-    kernel: eqx.AbstractVar[MatrixKernel]
+    @property
+    @abc.abstractmethod
+    def input_kernel(self) -> MatrixKernel:
+        """The kernel on this layer's whole inputs."""
 
     @abc.abstractmethod
     def apply(self, X: Any) -> Inexact[Array, "n ..."]:

@@ -44,6 +44,10 @@ class KernelLayer(Layer):
     skip = value_of("_skip")
 
     @property
+    def input_kernel(self) -> MatrixKernel:
+        return self.kernel
+
+    @property
     def output_algebra(self) -> Algebra:
         return output_algebra(self.kernel, self.algebra)
 

@@ -30,7 +30,7 @@ class PatchLayer(Layer):
     pool: int = eqx.field(static=True)
 
     @property
-    def kernel(self) -> Separable:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def input_kernel(self) -> Separable:
         """The kernel on whole images that the Perron–Frobenius diagnostic uses."""
         return Separable(self._patch_mean())
 

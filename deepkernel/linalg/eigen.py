@@ -120,3 +120,20 @@ def _pushforward(function: Any, pencil: _Pencil, tangent: Any) -> tuple[Array, A
     has_tangent = jax.tree.map(lambda leaf: leaf is not None, tangent, is_leaf=lambda x: x is None)
     moving, fixed = eqx.partition(pencil, has_tangent, is_leaf=lambda x: x is None)
     return jax.jvp(lambda moving: function(eqx.combine(moving, fixed)), (moving,), (tangent,))
+
+
+@custom_jvp
+def eigh(matrix: Inexact[Array, "n n"]) -> tuple[Float[Array, " n"], Inexact[Array, "n n"]]:
+    """`jnp.linalg.eigh`, where a tie does not spoil the other eigenvectors' derivatives."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
+@eigh.def_jvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    values, vectors = eigh(*primals)
+    change = matmul(adjoint(vectors), matmul(tangents[0], vectors))
+    gaps = values[None] - values[:, None]
+    tied = jnp.abs(gaps) <= jnp.finfo(gaps.dtype).eps * jnp.abs(values).max()
+    turn = jnp.where(tied, 0, 1 / jnp.where(tied, 1, gaps)) * change
+    return (values, vectors), (jnp.diagonal(change).real, matmul(vectors, turn))

@@ -187,7 +187,7 @@ def _activations(model: DeepRKHM, X: Array, key: PRNGKeyArray | None) -> tuple[A
 def _pf_norms(model: DeepRKHM, X: Array, ridge: Any, per_layer: bool, as_penalty: bool) -> Array:
     model = prepared(model)
     stages = [
-        (link.kernel, inputs)
+        (link.input_kernel, inputs)
         for link, inputs in zip(model.chain, _activations(model, X, None), strict=False)
         if isinstance(link, Layer)
     ]

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ..checks import require_type
 from .structure import ModelFileError, describe, first_difference, rebuild
 
 FORMAT_VERSION = 1
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
     """Write `model` to one safetensors file. If that fails, any earlier file stays whole."""
+    require_type(path, str | os.PathLike, "The first argument of save(path, model)", "a path")
     description, arrays = describe(model)
     tensors = {name: _storable(array) for name, array in arrays.items()}
     structure = json.dumps(description)

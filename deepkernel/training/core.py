@@ -101,6 +101,11 @@ def run(
 def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     if objective is None:
         return getattr(model, "default_objective", Objective())
+    if hasattr(model, "condition") and isinstance(objective, Objective):
+        raise TypeError(
+            "A closed-form model fits its training data by itself. Its objectives are "
+            "gp.negative_log_marginal_likelihood and gp.leave_one_out_error."
+        )
     try:
         inspect.signature(objective).bind("model", "batch", key=None)
     except TypeError:

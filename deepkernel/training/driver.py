@@ -6,6 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -70,7 +71,9 @@ def fit(
     if isinstance(objective, Objective):
         objective.check_data(model, *data)
     elif hasattr(model, "condition"):
-        eqx.filter_eval_shape(lambda: model.condition(*data))  # shapes, labels and memory
+        # Refuse wrong shapes, wrong labels and a lack of memory now.
+        seen = [np.asarray(part)[: batch_size if validation is None else None] for part in data]
+        eqx.filter_eval_shape(lambda: model.condition(*seen))
     score = None if validation is None else _scorer(validation, data, objective, metric, key)
     log = Log(init(model, optimizer, key=key), patience)
     if score is not None and math.isnan(log.validate(score(model))):
@@ -140,7 +143,10 @@ def _scorer(
                 posterior = model.condition(*data)
                 if metric is None:
                     return float(posterior.loss(X, y))
-                outputs = posterior.predict(X)
+                is_classifier = hasattr(posterior, "predict_proba")  # a metric takes logits
+                outputs = (
+                    jnp.log(posterior.predict_proba(X)) if is_classifier else posterior.predict(X)
+                )
             elif metric is None:
                 return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
             else:

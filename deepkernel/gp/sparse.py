@@ -1,0 +1,139 @@
+"""Conditioning through centers, in memory that does not grow with the samples."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import paramax
+from jaxtyping import Array, Float, Inexact
+
+from .. import linalg
+from ..linalg.systems import CholeskySystem, factorize, rounding_error
+from .covariance import Covariance
+from .inference import Inference
+from .posterior import CenterBasis, Posterior
+
+_CHUNK = 4096  # samples whose features are held at once
+_CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
+
+
+class Sparse(Inference):
+    """Ridge regression on features `V` with `V*V = k(X, Z) k(Z, Z)⁻¹ k(Z, X)`.
+
+    The likelihood becomes Titsias's collapsed lower bound. Sums over all samples would drown the
+    noise in their rounding error, so a pilot fit on a few samples chooses coordinates in which
+    `VV*` is nearly diagonal and the targets nearly explained. In exact arithmetic it does nothing.
+    """
+
+    centers: Inexact[Array, "m ..."]
+    basis: CenterBasis
+    weights: Inexact[Array, "M p k"]
+    misfit: Float[Array, ""]  # the ridge objective at `weights`
+    unexplained: Float[Array, ""]  # tr(G − V*V)
+
+    def __init__(self, prior: Covariance, X: Array, y: Array, noise: Array, centers: Array) -> None:
+        self.prior, self.X, self.y, self.centers = prior, X, y, centers
+        gram = prior.kernel.gram(centers)
+        least = max(
+            rounding_error(len(gram), gram.dtype), _CENTER_JITTER * float(jnp.finfo(gram.dtype).eps)
+        )
+        scale = jnp.diagonal(gram).real.mean()
+        factor = CholeskySystem.of(gram, least * scale).factor
+        rotation, pilot = _pilot(prior, X, y, noise, centers, factor)
+        self.basis = CenterBasis(factor, rotation)
+
+        def moments(X: Array, y: Array) -> tuple[Array, ...]:
+            features, explained = self._features(X)
+            residuals = prior.stacked(y) - self._fitted(features, pilot)
+            own = jnp.trace(prior.diagonal_blocks(X), axis1=1, axis2=2).real
+            return (
+                linalg.matmul(features, linalg.adjoint(features)),
+                linalg.einsum("il,lpk->ipk", features, residuals),
+                linalg.squared_modulus(residuals).sum(),
+                (own - jnp.trace(explained, axis1=1, axis2=2).real).sum(),
+            )
+
+        second_moment, correlation, squares, self.unexplained = _sum_chunks(moments, X, y)
+        if prior.a is None:  # Cholesky's errors follow each diagonal entry's own size
+            noise = jnp.maximum(noise, rounding_error(len(gram), gram.dtype) * scale)
+            self.system = CholeskySystem.of(second_moment, noise)
+        else:
+            self.system = factorize(second_moment, prior.a, noise)
+
+        def inner(left: Array, right: Array) -> Array:
+            return (left.conj() * prior.times_a(right)).sum().real
+
+        slope = correlation - self.system.noise * pilot
+        step = self.system.solve(slope)
+        self.weights = pilot + step
+        self.misfit = squares + self.system.noise * inner(pilot, pilot) - inner(slope, step)
+
+    def posterior(self) -> Posterior:
+        coefficients = self.basis.coefficients(self.weights).reshape(
+            len(self.centers), *self.y.shape[1:]
+        )
+        return Posterior(self.prior, self.centers, coefficients, self.system, self.basis)
+
+    def leave_one_out_residuals(self) -> Array:
+        prior = self.prior
+
+        def residuals(X: Array, y: Array) -> Array:
+            features = self._features(X)[0]
+            leverage = prior.times_a(self.system.quadratic_forms(prior.by_sample(features)))
+            errors = prior.stacked(y) - self._fitted(features, self.weights)
+            return self._solve_blocks(jnp.eye(prior.size)[None] - leverage, errors)
+
+        whole, rest = _in_chunks(self.X, self.y)
+        parts = [] if rest is None else [residuals(*rest)]
+        if whole is not None:
+            mapped = jax.lax.map(jax.checkpoint(lambda chunk: residuals(*chunk)), whole)
+            parts.insert(0, jax.lax.collapse(mapped, 0, 2))
+        return jnp.concatenate(parts)
+
+    def _features(self, X: Array) -> tuple[Inexact[Array, "M N"], Inexact[Array, "n b b"]]:
+        cross = linalg.adjoint(self.prior.kernel.gram(X, self.centers))
+        features, explained = self.basis.features(self.prior.by_sample(cross))
+        return features.reshape(cross.shape), explained
+
+    def _fitted(self, features: Array, weights: Array) -> Inexact[Array, "N p k"]:
+        return self.prior.times_a(linalg.einsum("il,ipk->lpk", features.conj(), weights))
+
+    def _energy(self) -> Array:
+        prior, noise = self.prior, self.system.noise
+        spare_rows = (len(self.X) - len(self.centers)) * prior.size
+        log_determinant = self.system.log_determinant() + spare_rows * jnp.log(noise)
+        penalty = self.unexplained * (1 if prior.a is None else jnp.trace(prior.a).real) / noise
+        return self.misfit / noise + self._columns * (log_determinant + penalty)
+
+
+def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p k"]]:
+    """The principal axes of the features of evenly spaced samples, and their weights on them."""
+    prior, X, y, noise, centers, factor = paramax.unwrap(paramax.non_trainable(arguments))
+    stride = -(-len(X) // _CHUNK)
+    features = linalg.solve_lower(factor, linalg.adjoint(prior.kernel.gram(X[::stride], centers)))
+    second_moment = linalg.matmul(features, linalg.adjoint(features))
+    axes = linalg.adjoint(jnp.linalg.eigh(second_moment)[1])
+    correlation = linalg.einsum("il,lpk->ipk", features, prior.stacked(y[::stride]))
+    weights = factorize(second_moment, prior.a, noise / stride).solve(correlation)
+    return axes, linalg.einsum("il,lpk->ipk", axes, weights)
+
+
+def _in_chunks(*arrays: Array) -> tuple[Any, Any]:
+    """The whole chunks, stacked, and the rows left over. Either may be None."""
+    count = len(arrays[0]) // _CHUNK
+    whole = tuple(x[: count * _CHUNK].reshape(count, _CHUNK, *x.shape[1:]) for x in arrays)
+    rest = tuple(x[count * _CHUNK :] for x in arrays)
+    return whole if count else None, rest if len(rest[0]) else None
+
+
+def _sum_chunks(function: Any, X: Array, y: Array) -> tuple[Array, ...]:
+    whole, rest = _in_chunks(X, y)
+    if rest is None:
+        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, X[:1], y[:1]))
+    else:
+        total = function(*rest)
+
+    def add(total: Any, chunk: Any) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, total, jax.checkpoint(function)(*chunk)), None
+
+    return total if whole is None else jax.lax.scan(add, total, whole)[0]
