@@ -105,7 +105,11 @@ def draw(columns, path):
 
 
 def main(figure_path):
-    rows = list(itertools.starmap(measure, itertools.product(DEPTHS, NOISES, PENALTIES, SEEDS)))
+    rows = [
+        measure(depth, noise, penalty, seed)
+        for depth, noise, penalty, seed in itertools.product(DEPTHS, NOISES, PENALTIES, SEEDS)
+        if depth > 1 or penalty[1] == 0  # one layer has no PF norm to penalize
+    ]
     columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     print(f"| Predictor | All {len(rows)} models | At equal noise | At equal noise and depth |")
     print("|---|---|---|---|")

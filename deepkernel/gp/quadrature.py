@@ -123,7 +123,7 @@ class UniformMeasure(_ClosedForm):
             wide = math.sqrt(math.pi) / 2 * (erf((high - x) / scale) - erf(start)) / width
             # Over a narrow box those two cancel, and a Gauss rule is exact to rounding.
             nodes, weights = np.polynomial.legendre.leggauss(6)
-            points = start[:, None] + jnp.outer(width, (nodes + 1) / 2)
+            points = start[:, None] + width[:, None] * (nodes[None] + 1) / 2
             return jnp.where(
                 width < 0.2, linalg.matmul(jnp.exp(-(points**2)), weights / 2), wide
             ).prod()
