@@ -43,6 +43,38 @@ def compare_with_scikit_learn(folder):
         print(f"{name}: {np.abs(ours - expected).max() / np.abs(expected).max():.0e}")
 
 
+def predict_with_gpytorch(X, y, X_test):
+    """The same model in float64 with a constant mean, and as many Adam steps at the same rate."""
+    import gpytorch
+    import torch
+
+    X, y, X_test = map(torch.as_tensor, (X, y, X_test))
+
+    class Exact(gpytorch.models.ExactGP):
+        def __init__(self):
+            super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
+            matern = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=X.shape[1])
+            matern.lengthscale = X.shape[1] ** 0.5
+            self.mean, self.kernel = (
+                gpytorch.means.ConstantMean(),
+                gpytorch.kernels.ScaleKernel(matern),
+            )
+
+        def forward(self, X):
+            return gpytorch.distributions.MultivariateNormal(self.mean(X), self.kernel(X))
+
+    model = Exact().double()
+    likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    with gpytorch.settings.max_cholesky_size(len(X) + len(X_test)):
+        for _ in range(100):
+            optimizer.zero_grad()
+            loss = -likelihood(model(X), y)
+            loss.backward()
+            optimizer.step()
+        return model.eval()(X_test).mean.detach().numpy(), loss.item()
+
+
 def learn_lengthscales(folder, name):
     (X, y), (X_test, y_test) = load_split(folder, name, 0)
     start = gp.GaussianProcess.from_data(X, kernels.Matern52())
@@ -50,7 +82,16 @@ def learn_lengthscales(folder, name):
     for objective in (gp.negative_log_marginal_likelihood, gp.leave_one_out_error):
         model = dk.fit(start, X, y, objective=objective, **options).model
         error = rmse(model.condition(X, y).predict(X_test), y_test)
-        print(f"{name}, {objective.__name__}: test RMSE {error:.4f}")
+        loss = gp.negative_log_marginal_likelihood(model, (X, y))
+        print(f"{name}, {objective.__name__}: test RMSE {error:.4f}, training NLL {loss:.3f}")
+    try:
+        predictions, loss = predict_with_gpytorch(X, y, X_test)
+    except ModuleNotFoundError:
+        print("GPyTorch is not installed, and is skipped")
+    else:
+        print(
+            f"{name}, GPyTorch: test RMSE {rmse(predictions, y_test):.4f}, training NLL {loss:.3f}"
+        )
 
 
 if __name__ == "__main__":

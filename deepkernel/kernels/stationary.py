@@ -76,6 +76,8 @@ class Laplacian(Stationary):
     """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
+        if self.lengthscale.size == 1:  # outside the sum, its gradient needs no pass of its own
+            return distances.l1(X, Z, jnp.ones_like(lengthscale)) / lengthscale[0]
         return distances.l1(X, Z, lengthscale)
 
     def _distance(self, X: Array) -> Array:
