@@ -245,12 +245,14 @@ def test_duplicates_and_almost_no_noise(centers):
 @pytest.mark.parametrize("kind", [gp.GaussianProcess, gp.KernelRidge])
 @pytest.mark.parametrize("num_centers", [None, 15])
 def test_fit_learns_which_input_is_irrelevant(kind, num_centers, tmp_path, rng):
-    X, X_new = normal(rng, 2, 80, 3)
+    X, X_new = normal(rng, 2, 300, 3)
     y, held_out = smooth(X, rng), (X_new, smooth(X_new, rng))
     model = kind.from_data(X, kernels.RBF(), num_centers=num_centers, key=KEY)
     result = dk.fit(model, X, y, steps=400, check_every=200, validation=held_out, key=KEY)
-    lengthscale = result.model.kernel.lengthscale
-    assert lengthscale[2] > 3 * lengthscale[0]
+    # Judged by predictions: moving the centers can ignore an input as a long lengthscale does.
+    predict = result.model.condition(X, y).predict
+    effects = [np.std(predict(X_new) - predict(X_new * (1 - axis))) for axis in np.eye(3)]
+    assert effects[2] < effects[0] / 10
     assert result.validation["value"][-1] < result.validation["value"][0] / 3
     saved = result.model, result.model.condition(X, y)
     dk.save(tmp_path / "gp", saved)

@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -38,7 +38,6 @@ class Regressor(ClosedFormModel):
 
     _centers: InUnits | None
     centers = value_of("_centers")
-    _trains_chosen_centers: ClassVar[bool] = True
 
     def __init__(self, kernel: Any, centers: Any) -> None:
         self.kernel = checked_kernel(kernel)
@@ -69,8 +68,7 @@ class Regressor(ClosedFormModel):
         if num_centers is not None:
             require_key(key)
             assert key is not None
-            centers = choose_centers(X, "propagated", num_centers, key)
-            options["centers"] = centers if cls._trains_chosen_centers else frozen(centers)
+            options["centers"] = choose_centers(X, "propagated", num_centers, key)
         return super().from_data(X, kernel, **options)
 
     @abc.abstractmethod
@@ -135,8 +133,6 @@ class KernelRidge(Regressor):
     _ridge: Positive
     ridge = value_of("_ridge")
     default_objective = staticmethod(objectives.leave_one_out_error)
-    # No sample is left out of the centers' positions, so they would overfit that objective.
-    _trains_chosen_centers: ClassVar[bool] = False
 
     def __init__(self, kernel: Any, ridge: Any = 1e-3, *, centers: Any = None) -> None:
         super().__init__(kernel, centers)
