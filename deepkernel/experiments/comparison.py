@@ -35,7 +35,8 @@ def run_experiment(
     The report is rewritten after each trial. One that diverges is listed under `"failures"`, and
     the others still run.
     """
-    if not overwrite and any(any(folder.glob(pattern)) for pattern in _OUTPUTS):
+    stale = {path for pattern in _OUTPUTS for path in folder.glob(pattern)}
+    if stale and not overwrite:
         raise FileExistsError(
             f"{folder} holds an earlier run. Use another --out, or --overwrite to delete all of it."
         )
@@ -44,7 +45,6 @@ def run_experiment(
             set_up(config, config.seed)
         except ValueError as error:
             raise ValueError(f"Variant {name}: {error}") from error
-    stale = {path for pattern in _OUTPUTS for path in folder.glob(pattern)}
     folder.mkdir(parents=True, exist_ok=True)
     trials: dict[str, list[Trial]] = {}
     failures: list[str] = []

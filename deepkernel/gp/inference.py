@@ -31,9 +31,8 @@ class Inference(eqx.Module):
         """`y* S⁻¹ y + log det S`, summed over the columns of `y`."""
 
     def log_marginal_likelihood(self) -> Float[Array, ""]:
-        if any(
-            map(jnp.iscomplexobj, jax.tree.leaves((self.y, self.system)))
-        ):  # a circular complex Gaussian
+        is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves((self.y, self.system))))
+        if is_complex:  # a circular complex Gaussian
             return -self._energy() - self.y.size * jnp.log(jnp.pi)
         return -(self._energy() + self.y.size * jnp.log(2 * jnp.pi)) / 2
 

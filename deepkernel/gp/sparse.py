@@ -54,11 +54,8 @@ class Sparse(Inference):
             )
 
         second_moment, correlation, squares, self.unexplained = _sum_chunks(moments, X, y)
-        if prior.a is None:  # Cholesky's errors follow each diagonal entry's own size
-            noise = jnp.maximum(noise, rounding_error(len(gram), gram.dtype) * scale)
-            self.system = CholeskySystem.of(second_moment, noise)
-        else:
-            self.system = factorize(second_moment, prior.a, noise)
+        # Cholesky's errors follow each diagonal entry's own size; an eigensolver's, the largest.
+        self.system = factorize(second_moment, prior.a, noise, scale if prior.a is None else None)
 
         def inner(left: Array, right: Array) -> Array:
             return (left.conj() * prior.times_a(right)).sum().real

@@ -36,10 +36,19 @@ class System(eqx.Module):
         """The diagonal blocks of `S⁻¹`, each over `size` rows of `G`."""
 
 
-def factorize(gram: Inexact[Array, "N N"], a: Array | None, noise: Float[Array, ""]) -> System:
-    """The system, with its noise raised to the rounding error of `G ⊗ a` if it is below that."""
-    scale = jnp.diagonal(gram).real.mean() * (1 if a is None else jnp.trace(a).real)
-    noise = jnp.maximum(noise, rounding_error(len(gram), gram.dtype) * scale)
+def factorize(
+    gram: Inexact[Array, "N N"],
+    a: Array | None,
+    noise: Float[Array, ""],
+    scale: Array | None = None,
+) -> System:
+    """The system, with its noise raised to the rounding error of `G ⊗ a` if it is below that.
+
+    That error is relative to `scale`, by default the size of the diagonal.
+    """
+    diagonal = jnp.diagonal(gram).real.mean() * (1 if a is None else jnp.trace(a).real)
+    least = rounding_error(len(gram), gram.dtype) * (diagonal if scale is None else scale)
+    noise = jnp.maximum(noise, least)
     return CholeskySystem.of(gram, noise) if a is None else KroneckerSystem.of(gram, a, noise)
 
 
