@@ -214,7 +214,7 @@ def test_jax_hessian_of_the_likelihood_in_the_noise(x64, rng):
 def test_large_inverses_are_built_by_halves(x64, rng):
     matrix = with_eigenvalues(rng, np.linspace(1, 9, 803), is_complex=True)
     assert_close(
-        jax.jit(lambda m: inverse_from_factor(linalg.cholesky(m)))(matrix),
+        jax.jit(lambda m: inverse_from_factor(jnp.linalg.cholesky(m)))(matrix),
         np.linalg.inv(matrix),
         1e-10,
     )

@@ -66,9 +66,20 @@ def test_second_derivative_is_finite_at_ties(matrix):
 
 @pytest.mark.parametrize("scale", [0.0, 1e-12, 1.0, 1e12])
 def test_a_singular_gram_has_a_cholesky_factor(scale):
-    factor = np.asarray(linalg.cholesky(jnp.full((300, 300), scale)), float)
+    inverse = linalg.unwhiten(jnp.full((300, 300), scale), jnp.eye(300), 0.0)
+    factor = np.linalg.inv(np.asarray(inverse, float)).T
     jitter = 4 * 308 * 2.0**-23 * (scale or 1)
     assert_close(factor @ factor.T, scale + jitter * np.eye(300), 2e-5)
+
+
+@pytest.mark.parametrize("shape", [(300, 200, 80), (300, 80, 200), (3, 4, 5)])
+def test_large_products_have_the_plain_gradient(shape, x64, rng):
+    n, m, k = shape
+    left, right, weights = (rng.normal(size=size) for size in ((n, m), (m, k), (n, k)))
+    gradient = jax.grad(lambda *pair: (weights * linalg.large_matmul(*pair)).sum(), (0, 1))
+    by_left, by_right = jax.jit(gradient)(left, right)
+    assert_close(by_left, weights @ right.T, 1e-12)
+    assert_close(by_right, left.T @ weights, 1e-12)
 
 
 def test_blocked_solves_match_numpy(x64, rng):

@@ -124,6 +124,27 @@ def test_float32_is_accurate_far_from_the_origin(name, rng):
         assert_close(build().gram(X), expected(reference.wide(X), reference.wide(X)), 1e-5)
 
 
+@pytest.mark.parametrize("offset", [0.0, 6.0, 1e4])
+def test_float32_gradients_are_accurate_at_any_spread(offset, rng):
+    X = (offset * rng.choice([-1, 0, 1], size=(200, 1)) / 2 + normal(rng, 200, 3)).astype("f")
+    weights, scales = normal(rng, 200, 200), np.array([1.0, 2.0, 4.0])
+    steps = (reference.wide(X)[:, None] - reference.wide(X)[None]) / scales
+    weighted = (weights * np.exp(-(steps**2).sum(axis=2) / 2))[..., None]
+
+    def total(X, scales):
+        return (weights * kernels.RBF(scales).gram(X)).sum()
+
+    slopes, by_scale = jax.jit(jax.grad(total, (0, 1)))(X, scales)
+    assert_close(by_scale, (weighted * steps**2).sum(axis=(0, 1)) / scales, 1e-4)
+    pulls = weighted * steps / scales
+    assert_close(slopes, pulls.sum(axis=0) - pulls.sum(axis=1), 1e-5 + offset * 2.0**-22)
+
+
+def test_a_square_gram_is_accurate_to_its_last_digits(rng):
+    X = (np.repeat(normal(rng, 10, 16), 10, axis=0) + 1e-2 * normal(rng, 100, 16)).astype("f")
+    assert_close(kernels.RBF().gram(X), sk.RBF()(reference.wide(X)), 3e-7)
+
+
 def test_samples_of_any_shape_and_integer_type(rng):
     images = rng.integers(0, 256, (5, 4, 4), dtype=np.uint8)
     expected = reference.gram(reference.laplacian(900.0), images.astype(float))

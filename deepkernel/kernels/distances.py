@@ -16,7 +16,7 @@ from .. import linalg
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
-_FACTORED_RADIUS = 2.0  # and within this one, by a few ulps
+_GRID = 2.0**-7  # within that radius, sums of products of its multiples are exact in float32
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -102,32 +102,84 @@ def squared(
     if len(centers) <= 1 or X.shape[1] <= 2:
         return squared_by_differences(X, Z, lengthscale)
     origin = jax.lax.stop_gradient(centers.mean(axis=0, keepdims=True))
+    return _squared(X, Z, lengthscale, origin)
 
-    def centered(samples: Array, lengthscale: Array) -> tuple[Array, Array]:
-        scaled = (samples - origin) / lengthscale[None]
-        return scaled, linalg.squared_modulus(scaled).sum(axis=1)
 
-    def reaches_beyond(squared_radius: float) -> Array:
-        # One choice for a whole `vmap`, which would otherwise run both branches.
-        return eqxi.unvmap_any(centered(centers, lengthscale)[1].max() > squared_radius)
+@jax.custom_jvp
+def _squared(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> Array:
+    x, z = _scaled(X, Z, lengthscale, origin)
+    return jax.lax.cond(
+        _is_spread_out(z),
+        lambda: squared_by_differences(X, Z, lengthscale),
+        lambda: _compensated(x) if Z is None else _by_matmul(x, z),
+    )
 
-    def by_matmul(X: Array, Z: Array | None, lengthscale: Array) -> Array:
-        x, x_norms = centered(X, lengthscale)
-        z, z_norms = (x, x_norms) if Z is None else centered(Z, lengthscale)
-        result = x_norms[:, None] + z_norms[None] - 2 * linalg.matmul(x, linalg.adjoint(z)).real
-        if Z is not None:
-            return result
-        result = jnp.where(jnp.eye(len(X), dtype=bool), 0, result)
-        # A square Gram matrix gets factored, which magnifies its errors. Its derivative does not.
-        return result + jax.lax.cond(
-            reaches_beyond(_FACTORED_RADIUS),
-            lambda X, lengthscale, result: squared_by_differences(X, None, lengthscale) - result,
-            lambda X, lengthscale, result: jnp.zeros_like(result),
-            *jax.lax.stop_gradient((X, lengthscale, result)),
+
+@partial(_squared.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """In the points, the matmul form errs no more than their own rounding does, at any spread.
+    So only the lengthscale needs a second branch, and branches are slow to compile.
+    """
+    X, Z, lengthscale, origin = primals
+    centers = X if Z is None else Z
+    moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents[:3])
+    moving, fixed = eqx.partition(primals[:3], moves)
+    dX, dZ, stretch = eqx.filter(tangents[:3], moves)
+    by_differences = 0
+    if stretch is not None:
+        spread_out = _is_spread_out(_scaled(*primals)[1])
+        by_differences = jax.lax.cond(
+            spread_out,
+            lambda weights: _sum_by_rows(linalg.squared_modulus, X, centers, weights),
+            lambda weights: jnp.zeros((len(X), len(centers)), weights.dtype),
+            -2 * (stretch / lengthscale) / lengthscale**2,
         )
+        stretch = jnp.where(spread_out, 0, stretch)
+    _, change = jax.jvp(
+        lambda moving: _by_matmul(*_scaled(*eqx.combine(moving, fixed), origin)),
+        (moving,),
+        ((dX, dZ, stretch),),
+    )
+    return _squared(*primals), change + by_differences
 
-    spread_out = reaches_beyond(_MATMUL_RADIUS)
-    return jax.lax.cond(spread_out, squared_by_differences, by_matmul, X, Z, lengthscale)
+
+def _scaled(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> tuple[Array, Array]:
+    """Both sets of points as real vectors, in lengthscales from `origin`."""
+
+    def scaled(samples: Array) -> Array:
+        points = (samples - origin) / lengthscale[None]
+        return jnp.hstack([points.real, points.imag]) if jnp.iscomplexobj(points) else points
+
+    x = scaled(X)
+    return x, x if Z is None else scaled(Z)
+
+
+def _is_spread_out(z: Array) -> Array:
+    # One choice for a whole `vmap`, which would otherwise run both branches.
+    return eqxi.unvmap_any((z**2).sum(axis=1).max() > _MATMUL_RADIUS)
+
+
+def _by_matmul(x: Array, z: Array) -> Array:
+    return _expansion(x, (x**2).sum(axis=1), z, (z**2).sum(axis=1))
+
+
+def _compensated(x: Array) -> Array:
+    """`_by_matmul(x, x)` to an ulp, for a square Gram matrix: factoring it magnifies its errors.
+
+    Distances between the nearest points of a grid are exact, and what they leave out is small.
+    """
+    coarse = jnp.round(x / _GRID) * _GRID
+    fine = x - coarse
+    own = (fine * (x + coarse)).sum(axis=1)
+    rest = _expansion(jnp.hstack([x, fine]), own, jnp.hstack([fine, coarse]), own)
+    return jnp.where(jnp.eye(len(x), dtype=bool), 0, _by_matmul(coarse, coarse) + rest)
+
+
+def _expansion(x: Array, x_terms: Array, z: Array, z_terms: Array) -> Array:
+    """`x_terms[i] + z_terms[l] − 2 x[i]·z[l]` as one product, so that its gradient is two."""
+    left = jnp.column_stack([x, x_terms, jnp.ones_like(x_terms)])
+    right = jnp.column_stack([-2 * z, jnp.ones_like(z_terms), z_terms])
+    return linalg.large_matmul(left, right.T)
 
 
 @jax.custom_jvp

@@ -92,8 +92,7 @@ class KernelLayer(Layer):
         if self.whiten:
             assert isinstance(self.kernel, Separable)
             gram = self.kernel.kernel.gram(centers)
-            factor = linalg.cholesky(gram, self.jitter)
-            coefficients = linalg.solve_upper(factor, coefficients)
+            coefficients = linalg.unwhiten(gram, coefficients, self.jitter)
         plain = dataclasses.replace(self, _weights=coefficients, _centers=centers, whiten=False)
         if pushed is None:
             return plain, None
@@ -111,7 +110,8 @@ class KernelLayer(Layer):
         if not isinstance(self.kernel, Separable):
             return self.kernel.apply(X, centers, self.algebra.embed(coefficients))
         gram = self.kernel.kernel.gram(X, centers) if gram is None else gram
-        mixed = linalg.einsum("il,l...->i...", gram, coefficients)
+        mixed = linalg.large_matmul(gram, coefficients.reshape(len(coefficients), -1))
+        mixed = mixed.reshape(len(gram), *coefficients.shape[1:])
         a = self.kernel.a
         return mixed if a is None else self.algebra.mul(self.algebra.project(a), mixed)
 

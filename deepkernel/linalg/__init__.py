@@ -1,7 +1,7 @@
 """Linear algebra that knows nothing of kernels."""
 
-from .basics import adjoint, einsum, matmul, safe_sqrt, squared_modulus
-from .cholesky import cholesky, least_jitter, solve_lower, solve_upper
+from .basics import adjoint, einsum, large_matmul, matmul, safe_sqrt, squared_modulus
+from .cholesky import least_jitter, solve_lower, solve_upper, unwhiten
 from .eigen import generalized_top_eigenvalue, operator_norm, top_eigenvalue
 from .operators import GramOperator, Hermitian, Matrix, to_dense
 from .tiling import map_rows
@@ -11,9 +11,9 @@ __all__ = [
     "Hermitian",
     "Matrix",
     "adjoint",
-    "cholesky",
     "einsum",
     "generalized_top_eigenvalue",
+    "large_matmul",
     "least_jitter",
     "map_rows",
     "matmul",
@@ -24,4 +24,5 @@ __all__ = [
     "squared_modulus",
     "to_dense",
     "top_eigenvalue",
+    "unwhiten",
 ]

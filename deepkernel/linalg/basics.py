@@ -1,14 +1,45 @@
 """Elementary operations, at full precision and with finite derivatives."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
 # Nearly every product here is later subtracted or factored, which TF32 on a GPU would corrupt.
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+_WORTH_A_COPY = 2**22  # multiplications
+
+
+@jax.custom_jvp
+def large_matmul(
+    left: Inexact[Array, "n m"], right: Inexact[Array, "m k"]
+) -> Inexact[Array, "n k"]:
+    """`matmul`, with a gradient that runs at the forward product's rate."""
+    return matmul(left, right)
+
+
+@partial(large_matmul.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    """The gradient of `right` is `leftᵀ g`, and XLA's CPU product is three times slower with a
+    transposed left operand. The barriers make it copy the smaller of the two instead.
+    """
+    (left, right), (d_left, d_right) = primals, tangents
+    copied, changes = jax.lax.optimization_barrier, []
+    if not isinstance(d_left, SymbolicZero):
+        changes.append(matmul(d_left, right))
+    if not isinstance(d_right, SymbolicZero):
+        if right.shape[1] == 1 or left.size * right.shape[1] < _WORTH_A_COPY:
+            changes.append(matmul(left, d_right))
+        elif right.shape[1] < len(right):
+            changes.append(copied(matmul(copied(d_right.T), left.T)).T)
+        else:
+            changes.append(matmul(copied(left.T).T, copied(d_right)))
+    return large_matmul(left, right), sum(changes[1:], changes[0])
 
 
 def adjoint(matrix: Inexact[Array, "*batch p q"]) -> Inexact[Array, "*batch q p"]:

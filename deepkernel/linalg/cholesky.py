@@ -5,25 +5,68 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
 from .basics import adjoint, matmul
+from .derivatives import custom_jvp
 
 _BLOCKED_FROM = 800  # rows
 _BLOCKS = 4
 
 
-def cholesky(gram: Inexact[Array, "n n"], jitter: float = 0.0) -> Inexact[Array, "n n"]:
-    """Lower `L` with `L L* = gram + jitter·mean(diag gram)·I`, or NaN if `gram` is indefinite.
+def unwhiten(
+    gram: Inexact[Array, "n n"], weights: Inexact[Array, "n *k"], jitter: float
+) -> Inexact[Array, "n *k"]:
+    """`L*⁻¹ weights`, where `L L* = gram + jitter·mean(diag gram)·I`; NaN if that is indefinite.
 
     The jitter is raised to the factorization's rounding error, so a singular `gram` has a factor.
     """
     size = len(gram)
-    scale = jnp.diagonal(gram).real.mean()
+    scale = gram.ravel()[:: size + 1].real.mean()
     shift = max(jitter, least_jitter(size, gram.dtype)) * jnp.where(scale == 0, 1, scale)
-    return jnp.linalg.cholesky(gram + shift * jnp.eye(size, dtype=gram.dtype))
+    # The same matrix, in the column-major order that LAPACK takes without a copy.
+    matrix = adjoint(gram + shift * jnp.eye(size, dtype=gram.dtype))
+    factor = jax.lax.linalg.cholesky(jax.lax.stop_gradient(matrix), symmetrize_input=False)
+    return _unwhiten(matrix, factor, weights.reshape(len(weights), -1)).reshape(weights.shape)
+
+
+@custom_jvp
+def _unwhiten(matrix: Array, factor: Array, weights: Array) -> Array:
+    return solve_upper(factor, weights)
+
+
+@_unwhiten.def_jvp
+def _(primals: tuple[Array, Array, Array], tangents: Any) -> tuple[Array, Array]:
+    matrix, known, weights = primals
+    factor = with_derivative(matrix, known)
+    change = 0 if tangents[2] is None else tangents[2]
+    if tangents[0] is not None:
+        change -= matmul(_relative_change(factor, tangents[0]), weights)
+    return _unwhiten(*primals), solve_upper(factor, change)
+
+
+@custom_jvp
+def with_derivative(matrix: Array, factor: Array) -> Array:
+    """`factor` itself, with the derivative that it has as the Cholesky factor of `matrix`."""
+    return factor
+
+
+@with_derivative.def_jvp
+def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    factor = with_derivative(*primals)
+    return factor, matmul(factor, adjoint(_relative_change(factor, tangents[0])))
+
+
+def _relative_change(factor: Array, change: Array) -> Array:
+    """`(L⁻¹ dL)*`, given the change of `L L*`."""
+    whitened = jax.lax.linalg.triangular_solve(
+        factor, solve_lower(factor, change), lower=True, transpose_a=True, conjugate_a=True
+    )
+    share = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
+    return share.T * adjoint(whitened)
 
 
 def least_jitter(size: int, dtype: Any) -> float:

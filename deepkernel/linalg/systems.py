@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from .basics import adjoint, einsum, matmul, squared_modulus
-from .cholesky import inverse_from_factor, least_jitter, solve_lower, solve_upper
+from .cholesky import inverse_from_factor, least_jitter, solve_lower, solve_upper, with_derivative
 from .derivatives import custom_jvp
 from .tiling import map_rows
 
@@ -88,7 +88,7 @@ class CholeskySystem(System):
 
     @property
     def factor(self) -> Inexact[Array, "N N"]:
-        return _factor(self.matrix, self._factor)
+        return with_derivative(self.matrix, self._factor)
 
     def solve(self, rhs: Array) -> Array:
         def solve(_: Any, rhs: Array) -> Array:
@@ -203,15 +203,3 @@ def _inverse(matrix: Array, factor: Array) -> Array:
 def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     inverse = _inverse(*primals)
     return inverse, -matmul(inverse, matmul(tangents[0], inverse))
-
-
-@custom_jvp
-def _factor(matrix: Array, factor: Array) -> Array:
-    return factor
-
-
-@_factor.def_jvp
-def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
-    factor = _factor(*primals)
-    whitened = solve_lower(factor, adjoint(solve_lower(factor, tangents[0])))
-    return factor, matmul(factor, jnp.tril(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2)
