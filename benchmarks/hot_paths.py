@@ -1,4 +1,4 @@
-"""The three hot paths against plain JAX, value and gradient together, in float32.
+"""Two spectral hot paths against plain JAX, value and gradient together, in float32.
 
 python benchmarks/hot_paths.py
 """
@@ -33,17 +33,6 @@ def value_and_gradient(function, *arguments):
     differentiated = jax.value_and_grad(function, range(len(arguments)))
     compiled = jax.jit(differentiated).lower(*arguments).compile()
     return partial(compiled, *arguments), compiled.memory_analysis().temp_size_in_bytes / 1e6
-
-
-def laplacian_gram():
-    weights = normal(1000, 1000) ** 2
-    arguments = normal(1000, 100), normal(1000, 100), jnp.float32(100)
-    return (
-        value_and_gradient(
-            lambda X, Z, s: (weights * kernels.Laplacian(s).gram(X, Z)).sum(), *arguments
-        ),
-        value_and_gradient(lambda X, Z, s: (weights * plain_laplacian(X, Z, s)).sum(), *arguments),
-    )
 
 
 def pf_norm():
@@ -101,7 +90,6 @@ def training_step(n=500, d=10, lengthscale=100.0, eta=0.01, weights=(1.0, 0.01))
 
 
 CASES = {
-    "Laplacian Gram, 1000×1000×100": (laplacian_gram, 7),
     "`pf_norm`, n=2000": (pf_norm, 7),
     "Training step, d=10, n=m=500, L=2": (training_step, 2),
 }

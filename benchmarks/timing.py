@@ -1,11 +1,26 @@
-"""Timing on whatever device JAX finds."""
+"""Timing and memory, on whatever device JAX finds."""
 
+import importlib
 import os
 import platform
+import resource
 import statistics
+import sys
 import time
+from contextlib import contextmanager
+from importlib import metadata
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def machine():
+    installed = metadata.packages_distributions()
+    packages = [name for name in ("jax", "torch", "gpytorch") if name in installed]
+    found = {"Device": describe_machine().partition(",")[0], "Python": platform.python_version()}
+    return found | {name: metadata.version(name) for name in ["deepkernel", *packages]}
 
 
 def describe_machine():
@@ -27,3 +42,74 @@ def median_seconds(calls, repeats):
             jax.block_until_ready(call())
             record.append(time.perf_counter() - start)
     return [statistics.median(record[1:]) for record in times]
+
+
+def matmul():
+    """A large float32 product at full precision, and its count of operations."""
+    size = 2048 if jax.default_backend() == "cpu" else 8192
+    a = jnp.asarray(np.random.default_rng(0).normal(size=(size, size)), jnp.float32)
+    product = jax.jit(lambda a: jnp.matmul(a, a, precision="highest"))
+    return lambda: product(a), 2 * size**3
+
+
+def matmul_rate():
+    call, operations = matmul()
+    return operations / median_seconds([call], 15)[0]
+
+
+@contextmanager
+def stopwatch():
+    """Fills a dict with the seconds spent tracing and compiling, the rest, and the peak memory."""
+    spans, result = [], {}
+
+    def listen(event, start, end, **_):
+        if event.startswith("/jax/core/compile"):
+            spans.append((start, end))
+
+    jax.monitoring.register_event_time_span_listener(listen)
+    started = time.perf_counter()
+    yield result
+    total, compiling, reached = time.perf_counter() - started, 0.0, 0.0
+    jax.monitoring.unregister_event_time_span_listener(listen)
+    for start, end in sorted(spans):  # they nest
+        compiling, reached = compiling + max(0, end - max(start, reached)), max(reached, end)
+    result |= {"seconds": total - compiling, "compile_seconds": compiling, "peak_mb": peak_mb()}
+
+
+def peak_mb():
+    """The accelerator's peak, or else the process's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"] / 1e6
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def float64_error(result, function, *arguments):
+    """How far `result` is from `function(*arguments)` in float64."""
+    with jax.enable_x64():
+        return relative_error(result, function(*jax.tree.map(_widened, arguments)))
+
+
+def relative_error(result, expected):
+    """The largest over the items of two tuples, each item taken as one vector."""
+
+    def flat(tree):
+        return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)], dtype=float)
+
+    pairs = zip(result, expected, strict=True) if type(result) is tuple else [(result, expected)]
+    return max(float(np.linalg.norm(flat(a) - flat(b)) / np.linalg.norm(flat(b))) for a, b in pairs)
+
+
+def _widened(leaf):
+    if not eqx.is_inexact_array(leaf):
+        return leaf
+    wide = np.asarray(leaf, np.float64)
+    return jax.device_put(wide) if isinstance(leaf, jax.Array) else wide
+
+
+def optional_peer(module):
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        print(f"A peer is skipped: {error}")
+        return None

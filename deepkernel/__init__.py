@@ -2,7 +2,7 @@
 
 from paramax import unwrap
 
-from . import algebras, bounds, gp, kernels, layers, losses, regularizers, training
+from . import algebras, blend, bounds, gp, kernels, layers, losses, regularizers, training
 from .checks import NumericalError
 from .layers import LayerSpec, PatchSpec
 from .models import DeepRKHM, Predictor, estimate_bound
@@ -21,6 +21,7 @@ __all__ = [
     "PatchSpec",
     "Predictor",
     "algebras",
+    "blend",
     "bounds",
     "estimate_bound",
     "fit",

@@ -9,6 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, Inexact
 
+_NUMBERS_AT_ONCE = 2**20
+
 
 class NumericalError(ArithmeticError):
     """A result that the floating-point type cannot resolve."""
@@ -47,7 +49,7 @@ def require_count(value: Any, name: str) -> int:
 def as_inexact(values: Any) -> Inexact[Array, "..."]:
     """A strongly typed float or complex array. Integers become floats, so they cannot wrap."""
     array = jnp.asarray(values)
-    return array.astype(_working_dtype(array.dtype))
+    return array.astype(working_dtype(array.dtype))
 
 
 def nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
@@ -67,13 +69,18 @@ def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:
 
 def host_samples(values: Any, name: str) -> np.ndarray:
     """Checked samples on the host, in the dtype that JAX will compute in."""
+    given = checked_samples(values, name)
+    return given.astype(working_dtype(given.dtype), copy=False)
+
+
+def checked_samples(values: Any, name: str) -> np.ndarray:
+    """Samples that survive a cast to the working dtype, not yet cast, so that none is copied."""
     given = require_numbers(np.asarray(values), name)
-    with np.errstate(over="ignore"):
-        cast = given.astype(_working_dtype(given.dtype), copy=False)
-    if cast.itemsize < given.itemsize:
-        require_numbers(cast, f"{name}, cast to {cast.dtype},")
+    dtype = working_dtype(given.dtype)
+    if dtype.itemsize < given.itemsize:
+        _require_finite_rows(given, dtype, f"{name}, cast to {dtype},")
     require_distinct_when_cast(given, name)
-    return cast
+    return given
 
 
 def require_numbers(values: np.ndarray, name: str) -> np.ndarray:
@@ -82,17 +89,26 @@ def require_numbers(values: np.ndarray, name: str) -> np.ndarray:
         raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
         raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
-    finite = np.isfinite(values)
-    if not finite.all():
-        where = np.unravel_index(np.argmin(finite), finite.shape)
-        raise ValueError(
-            f"{name} has the value {values[where]} in row {where[0]}. Drop the row, impute the "
-            "value or rescale the data."
-        )
+    _require_finite_rows(values, values.dtype, name)
     return values
 
 
-def _working_dtype(dtype: Any) -> np.dtype:
+def _require_finite_rows(values: np.ndarray, dtype: np.dtype, name: str) -> None:
+    stride = max(1, _NUMBERS_AT_ONCE // max(1, values[:1].size))
+    for start in range(0, len(values), stride):
+        with np.errstate(over="ignore"):
+            rows = values[start : start + stride].astype(dtype, copy=False)
+        finite = np.isfinite(rows)
+        if not finite.all():
+            where = np.unravel_index(np.argmin(finite), finite.shape)
+            raise ValueError(
+                f"{name} has the value {rows[where]} in row {start + where[0]}. It must have no "
+                "NaN or inf: drop the row, impute the value or rescale the data."
+            )
+
+
+def working_dtype(dtype: Any) -> np.dtype:
+    """The float or complex dtype that JAX computes on such values in."""
     if not jnp.issubdtype(dtype, jnp.inexact):
         return jnp.result_type(float)
     return jax.dtypes.canonicalize_dtype(np.float32 if dtype.itemsize < 4 else dtype)
@@ -100,7 +116,7 @@ def _working_dtype(dtype: Any) -> np.dtype:
 
 def require_distinct_when_cast(values: np.ndarray, name: str) -> None:
     """Refuse columns, such as timestamps, whose offset takes up the digits that tell rows apart."""
-    dtype = _working_dtype(values.dtype)
+    dtype = working_dtype(values.dtype)
     if values.size == 0 or values.dtype.kind not in "iuf" or values.dtype == dtype:
         return
     values = values.reshape(len(values), -1)

@@ -1,6 +1,5 @@
 """The `deepkernel` command: arguments, messages and exit codes."""
 
-import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,10 +10,10 @@ import typer
 
 from .checks import NumericalError, require_choice
 from .config import read_config
-from .datasets import read_array
+from .datasets import read_array, read_table, write_predictions
+from .datasets.tables import Decimal, Encoding, Table
 from .experiments import run_experiment
-from .models import Predictor
-from .models import predict as predict_outputs
+from .gp.base import ClosedFormModel
 from .serialization import load
 from .training import TrainingInterrupted
 
@@ -36,6 +35,7 @@ def train(
     out: Annotated[Path, typer.Option(help="The folder for metrics, models and figures.")],
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds to run.")] = None,
     variant: Annotated[list[str] | None, typer.Option(help="Run only these variants.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run at --out.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Train every variant and seed of a config."""
@@ -43,9 +43,10 @@ def train(
         configs = read_config(config)
         for name in variant or []:
             require_choice(name, configs, "--variant")
-        chosen = {name: configs[name] for name in variant or configs}
+        changes = {} if seeds is None else {"seeds": seeds}
+        chosen = {name: configs[name].model_copy(update=changes) for name in variant or configs}
         summary = run_experiment(
-            chosen, out, seeds=seeds, overwrite=overwrite, announce=_print_trial
+            chosen, out, resume=resume, overwrite=overwrite, announce=_print_trial
         )
     for name, results in summary["variants"].items():
         if (count := len(results["runs"])) > 1:
@@ -61,33 +62,47 @@ def train(
 @app.command()
 def predict(
     model: Annotated[Path, typer.Argument(help="A model file.")],
-    data: Annotated[Path, typer.Argument(help="Inputs, in a .npy or .npz file.")],
+    data: Annotated[Path, typer.Argument(help="Inputs: CSV, TSV, Parquet, .npy or .npz.")],
     out: Annotated[Path, typer.Option(help="A .csv or .npy file, with one row for each input.")],
     features: Annotated[str, typer.Option(help="The array to read from a .npz file.")] = "X",
+    decimal: Annotated[Decimal, typer.Option(help="A text table's decimal mark.")] = ".",
+    encoding: Annotated[Encoding, typer.Option(help="A text table's encoding.")] = "utf-8",
+    skip_rows: Annotated[int | None, typer.Option(min=0, help="Lines above the header.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Predict with a saved model."""
     with _reported_errors():
         require_choice(out.suffix.lower(), (".csv", ".npy"), "The ending of --out")
+        if out.exists() and any(map(out.samefile, (model, data))):
+            raise FileExistsError(f"{out} is an input of this command. Use another --out.")
         if out.exists() and not overwrite:
             raise FileExistsError(f"{out} exists. Use another --out, or --overwrite.")
-        loaded, X = load(model), read_array(data, features)
-        outputs = loaded.predict(X) if isinstance(loaded, Predictor) else predict_outputs(loaded, X)
-        _write_predictions(out, np.asarray(outputs))
+        loaded = load(model)
+        if not hasattr(loaded, "predict") or isinstance(loaded, ClosedFormModel):
+            raise ValueError(
+                f"{model} holds a {type(loaded).__name__}, which does not predict. Pass a model "
+                "from train, a fitted estimator, a DeepRKHM or a posterior, not a checkpoint."
+            )
+        text_options = {"decimal": decimal, "encoding": encoding, "skip_rows": skip_rows}
+        X = _read_inputs(data, getattr(loaded, "columns", None), features, text_options)
+        outputs = loaded.predict(X)
+        write_predictions(out, np.asarray(outputs))
     typer.echo(f"Wrote {len(outputs)} predictions to {out}")
 
 
-def _write_predictions(path: Path, predictions: np.ndarray) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.suffix.lower() == ".npy":
-        with path.open("wb") as file:
-            np.save(file, predictions)
-        return
-    names = [
-        "_".join(["prediction", *map(str, index)]) for index in np.ndindex(predictions.shape[1:])
-    ]
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([names, *predictions.reshape(-1, len(names)).tolist()])
+def _read_inputs(
+    path: Path, columns: tuple[str, ...] | None, features: str, text_options: dict[str, Any]
+) -> np.ndarray:
+    """Columns by name, where both the model and the file have names, and otherwise in order."""
+    if path.suffix.lower() in (".npy", ".npz"):
+        array = read_array(path, features)
+        is_numbered = columns and all(map(str.isdigit, columns)) and array.ndim == 2
+        if not array.dtype.names and not (is_numbered and array.shape[1] > len(columns or ())):
+            return array
+        table = Table.from_array(path, array)
+    else:
+        table = read_table(path, **text_options)
+    return table.numbers(columns or table.names_besides([]))
 
 
 def _print_trial(variant: str, metrics: dict[str, Any]) -> None:
@@ -122,10 +137,10 @@ def _reported_errors() -> Iterator[None]:
     try:
         yield
     except TrainingInterrupted as stop:
-        _fail(stop.reason, 130)
+        _fail(f"{stop.reason} Add --resume to go on.", 130)
     except NumericalError as error:
         _fail(str(error), 1)
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         _fail(str(error), 2)
 
 

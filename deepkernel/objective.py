@@ -37,9 +37,13 @@ class Objective(eqx.Module):
         if taken := {"loss", "objective"} & set(self.regularizers):
             raise ValueError(f"The history already uses {taken.pop()!r}: rename that regularizer.")
 
-    def check_data(self, model: Any, X: Array, y: Array) -> None:
-        """Raise now what `jit` would hide later, such as a label beyond the model's classes."""
-        outputs = eqx.filter_eval_shape(lambda: forward(prepared(model), X))
+    def check_data(self, model: Any, X: Any, y: Any) -> None:
+        """Raise now what `jit` would hide later, such as a label beyond the model's classes.
+
+        Of `X`, only the samples' shape and dtype are used.
+        """
+        X = jax.ShapeDtypeStruct((len(y), *X.shape[1:]), X.dtype)
+        outputs = eqx.filter_eval_shape(lambda X: forward(prepared(model), X), X)
         jax.eval_shape(lambda outputs: self.score(outputs, y), outputs)
 
     def score(self, outputs: Array, targets: Any) -> Float[Array, ""]:

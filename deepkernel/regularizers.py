@@ -17,7 +17,7 @@ from .checks import (
     require_count,
     require_finite,
 )
-from .kernels import MatrixProduct, Separable
+from .kernels import Separable
 from .layers import Layer
 from .layers.kernel_layer import NORM_KINDS
 from .linalg import Hermitian
@@ -106,19 +106,13 @@ class GramSpectrum(eqx.Module):
         X = model.activations(_inputs(batch, self.subsample, key))[-2]
         kernel = model.chain[-1].input_kernel
         least = greatest = 1.0  # eigenvalues of a separable kernel's matrix factor
-        if isinstance(kernel, Separable):
-            gram = kernel.kernel.gram(X)
-            if self.gram == "block" and kernel.a is not None:
-                least, greatest = (
-                    1 / _inverse_norm(Hermitian(kernel.a)),
-                    linalg.top_eigenvalue(kernel.a),
-                )
-        elif self.gram == "block":
-            gram = kernel.gram_operator(X)
-        elif isinstance(kernel, MatrixProduct):
-            gram = kernel.scalar_gram(X)
-        else:
+        is_factored = self.gram == "scalar" or isinstance(kernel, Separable)
+        gram = kernel.scalar_gram(X) if is_factored else kernel.gram_operator(X)
+        if gram is None:
             raise ValueError(f'{type(kernel).__name__} has no scalar factor: use gram="block".')
+        if self.gram == "block" and isinstance(kernel, Separable) and kernel.a is not None:
+            least = 1 / _inverse_norm(Hermitian(kernel.a))
+            greatest = linalg.top_eigenvalue(kernel.a)
         value = _inverse_norm(Hermitian(gram, least, self.eta)) + greatest * linalg.top_eigenvalue(
             gram
         )

@@ -1,3 +1,7 @@
+import os
+
+os.environ["SCIPY_ARRAY_API"] = "1"  # without it, scikit-learn skips one of its checks
+
 import jax
 import numpy as np
 import pytest

@@ -12,7 +12,7 @@ from test_matrix_kernels import matrix_kernel
 from test_models import small_model
 
 import deepkernel as dk
-from deepkernel import gp, kernels, linalg
+from deepkernel import gp, kernels
 from deepkernel.gp import sparse
 from deepkernel.linalg.cholesky import inverse_from_factor
 

@@ -9,6 +9,7 @@ from pydantic import (
     AfterValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
@@ -18,6 +19,7 @@ from .. import datasets
 from ..checks import require_numbers
 from ..datasets import Dataset
 from ..datasets.mnist_files import rank_in_class
+from ..datasets.tables import Column, Decimal, Encoding
 from .section import Section
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -25,7 +27,7 @@ Scaling = Literal["standard", "shared", "none"] | PositiveFloat
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return (info.context or {}).get("folder", Path()) / path.expanduser()
+    return ((info.context or {}).get("folder", Path()) / path.expanduser()).absolute()
 
 
 ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
@@ -46,34 +48,64 @@ class Digits(_Source):
         return datasets.digits(self.test_fraction, seed=seed)
 
 
-class ArrayFile(_Source):
+class File(_Source):
     source: Literal["file"]
     path: ConfigPath
     task: Literal["regression", "classification"]
-    features: str = "X"
-    target: str = "y"
+    features: Column | list[Column] | None = None
+    target: Column | list[Column] = "y"
     test_fraction: Fraction = 0.25
+    decimal: Decimal = "."
+    encoding: Encoding = "utf-8"
+    skip_rows: NonNegativeInt | None = None
 
     def load(self, seed: int) -> Dataset:
-        if self.path.suffix.lower() != ".npz":
-            raise ValueError(f"data.path must be a .npz file with inputs and targets: {self.path}")
-        X, y = (datasets.read_array(self.path, name) for name in (self.features, self.target))
+        X, y, columns = self._arrays() if self.path.suffix.lower() == ".npz" else self._table()
         is_classification = self.task == "classification"
-        # Checked before the shuffle, so that an error names the row in the file.
-        require_numbers(X, self.features)
-        if not is_classification or y.dtype.kind == "f":
-            require_numbers(y, self.target)
-        if is_classification and y.size != len(y):
-            raise ValueError(f"{self.target} must have one label a row; got shape {y.shape}.")
-        if is_classification and np.unique(y, return_counts=True)[1].min() < 2:
-            raise ValueError(
-                f"Some values of {self.target} occur only once, and a class needs two rows. If "
-                'they are quantities, use task = "regression".'
-            )
-        y = y.ravel() if is_classification else y
-        return datasets.split(
+        if is_classification:
+            if y.size != len(y):
+                raise ValueError(f"{self.target} must have one label a row; got shape {y.shape}.")
+            labels, counts = np.unique(y := y.ravel(), return_counts=True)
+            if counts.min() < 2:
+                raise ValueError(
+                    f"The value {labels[counts.argmin()].item()!r} of {self.target} occurs only "
+                    "once, and a class needs two rows. If the values are quantities, use "
+                    'task = "regression".'
+                )
+        data = datasets.split(
             X, y, self.test_fraction, is_classification=is_classification, seed=seed
         )
+        return replace(data, columns=columns)
+
+    def _arrays(self) -> tuple[np.ndarray, np.ndarray, None]:
+        features, target = "X" if self.features is None else self.features, self.target
+        if not isinstance(features, str) or not isinstance(target, str):
+            raise ValueError("For a .npz file, data.features and data.target each name one array.")
+        X, y = (datasets.read_array(self.path, name) for name in (features, target))
+        # Checked before the shuffle, so that an error names the row in the file.
+        require_numbers(X, features)
+        if self.task == "regression" or y.dtype.kind == "f":
+            require_numbers(y, target)
+        return X, y, None
+
+    def _table(self) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+        table = datasets.read_table(
+            self.path, decimal=self.decimal, encoding=self.encoding, skip_rows=self.skip_rows
+        )
+        targets = table.names_of(_listed(self.target))
+        others = table.names_besides(targets) if self.features is None else _listed(self.features)
+        features = table.names_of(others)
+        if leaked := set(features) & set(targets):
+            raise ValueError(f"{leaked.pop()!r} is both in data.features and in data.target.")
+        if self.task == "classification":
+            y = np.stack([table.labels(name) for name in targets], axis=1)
+        else:
+            y = table.numbers(targets)
+        return table.numbers(features), y if len(targets) > 1 else y[:, 0], tuple(features)
+
+
+def _listed(columns: Column | list[Column]) -> list[Column]:
+    return columns if isinstance(columns, list) else [columns]
 
 
 class Mnist(_Source):
@@ -116,4 +148,4 @@ class Synthetic(_Source):
         return getattr(datasets, self.source)(**arguments, seed=seed)
 
 
-DataConfig = Annotated[Digits | ArrayFile | Mnist | Synthetic, Field(discriminator="source")]
+DataConfig = Annotated[Digits | File | Mnist | Synthetic, Field(discriminator="source")]

@@ -75,6 +75,7 @@ class TrainingConfig(Section):
     validation_fraction: Fraction | None = None
     patience: PositiveInt | None = None
     check_every: PositiveInt = 50
+    checkpoint_seconds: NonNegativeFloat = 30.0
 
     @model_validator(mode="after")
     def _check_pairs(self) -> Self:

@@ -1,7 +1,7 @@
 """Reading data, and the built-in sets."""
 
 from .dataset import Dataset, digits, split
-from .files import read_array
+from .files import read_array, read_table, write_predictions
 from .mnist_files import download_mnist, mnist, mnist_5k, mnist_from_folder
 from .synthetic import noisy_squares, squared_projections
 
@@ -14,6 +14,8 @@ __all__ = [
     "mnist_from_folder",
     "noisy_squares",
     "read_array",
+    "read_table",
     "split",
     "squared_projections",
+    "write_predictions",
 ]

@@ -14,6 +14,7 @@ class Dataset:
     X_test: np.ndarray
     y_test: np.ndarray
     is_classification: bool
+    columns: tuple[str, ...] | None = None  # the inputs' names, in a table
 
 
 def split(

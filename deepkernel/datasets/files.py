@@ -1,9 +1,31 @@
-"""Users' own arrays."""
+"""Users' own files, by their endings."""
 
+import csv
+import io
+import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from ..atomic import replacing
+from ..checks import require_choice
+from .tables import Table
+
+_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".npy", ".npz")
+_FORMULA = re.compile(r"(?![+-]?\d+([.,]\d*)?\Z)\s*[=+\-@]")
+
+
+def read_table(path: Path, **text_options: Any) -> Table:
+    """Any file but a `.npz`, which holds arrays and no one table."""
+    ending = path.suffix.lower()
+    require_choice(ending, _ENDINGS, f"The ending of {path}")
+    if ending == ".npy":
+        return Table.from_array(path, read_array(path, ""))
+    return (
+        Table.from_parquet(path) if ending == ".parquet" else Table.from_text(path, **text_options)
+    )
 
 
 def read_array(path: Path, name: str) -> np.ndarray:
@@ -22,3 +44,23 @@ def read_array(path: Path, name: str) -> np.ndarray:
             "or numpy.savez, without object arrays."
         ) from error
     raise ValueError(f"{path} has no array named {name!r}. It has: {names}.")
+
+
+def write_predictions(path: Path, predictions: np.ndarray) -> None:
+    """A `.npy` array, or a `.csv` table with one row for each prediction."""
+    if path.suffix.lower() == ".npy":
+        with replacing(path) as file:
+            np.save(file, predictions)
+        return
+    indices = np.ndindex(predictions.shape[1:])
+    names = ["_".join(["prediction", *map(str, index)]) for index in indices]
+    rows = [map(_inert, row) for row in predictions.reshape(-1, len(names)).tolist()]
+    text = io.StringIO()
+    csv.writer(text).writerows([names, *rows])
+    with replacing(path) as file:
+        file.write(text.getvalue().encode())
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run a label such as =A1, and shows it as text after an apostrophe."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

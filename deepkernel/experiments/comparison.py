@@ -1,6 +1,5 @@
 """Every variant and seed of a config, and the folder that reports them."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,25 +7,18 @@ from typing import Any
 import numpy as np
 
 from .. import plots
+from ..atomic import replacing
 from ..config import RunConfig
 from ..training import TrainingDiverged
+from .folder import claimed, resolve, write_json
 from .trial import Trial, run_trial, set_up
-
-_OUTPUTS = (
-    "metrics.json",
-    "model*.safetensors",
-    "models/*-seed*.safetensors",
-    "training.png",
-    "spectrum.png",
-    "gap.png",
-)
 
 
 def run_experiment(
     configs: dict[str, RunConfig],
     folder: Path,
     *,
-    seeds: int | None = None,
+    resume: bool = False,
     overwrite: bool = False,
     announce: Callable[[str, dict[str, Any]], None] = lambda variant, metrics: None,
 ) -> dict[str, Any]:
@@ -35,41 +27,33 @@ def run_experiment(
     The report is rewritten after each trial. One that diverges is listed under `"failures"`, and
     the others still run.
     """
-    stale = {path for pattern in _OUTPUTS for path in folder.glob(pattern)}
-    if stale and not overwrite:
-        raise FileExistsError(
-            f"{folder} holds an earlier run. Use another --out, or --overwrite to delete all of it."
-        )
-    for name, config in list(configs.items())[1:]:  # refuse a late variant before any training
+    for name, config in configs.items():  # a bad config is refused before anything is touched
         try:
             set_up(config, config.seed)
         except ValueError as error:
-            raise ValueError(f"Variant {name}: {error}") from error
-    folder.mkdir(parents=True, exist_ok=True)
+            raise ValueError(f"Variant {name}: {error}" if len(configs) > 1 else error) from error
     trials: dict[str, list[Trial]] = {}
-    failures: list[str] = []
-    for name, config in configs.items():
-        optimizer = config.training.build_optimizer()  # shared, so that seeds share a compilation
-        for seed in range(config.seed, config.seed + (seeds or config.seeds)):
-            is_first = not trials and not failures
-            path = folder / ("model" if is_first else f"models/{name}-seed{seed}")
-            try:
-                trial = run_trial(config, optimizer, seed, path.with_suffix(".safetensors"))
-            except TrainingDiverged as stop:
-                failures.append(f"{name}, seed {seed}: {stop.reason}")
-                stale.discard(path.with_suffix(".partial.safetensors"))
-            else:
-                stale.discard(path.with_suffix(".safetensors"))
-                trial.metrics["model"] = f"{path.relative_to(folder).as_posix()}.safetensors"
-                trials.setdefault(name, []).append(trial)
-                announce(name, trial.metrics)
-            if trials:  # only now is there something to replace the earlier run with
-                while stale:
-                    stale.pop().unlink()
-                summary = {**_summarize(trials, configs), "failures": failures}
-                (folder / "metrics.json").write_text(json.dumps(summary, indent=2) + "\n")
-                _draw(trials, config, folder)
-    return {**(_summarize(trials, configs) if trials else {"variants": {}}), "failures": failures}
+    summary: dict[str, Any] = {"variants": {}, "failures": []}
+    with claimed(folder, configs, resume=resume, overwrite=overwrite):
+        for name, config in configs.items():
+            optimizer = config.training.build_optimizer()  # seeds share it, and so a compilation
+            for seed in range(config.seed, config.seed + config.seeds):
+                is_first, stem = not trials and not summary["failures"], f"{name}-seed{seed}"
+                model = f"{'model' if is_first else f'models/{stem}'}.safetensors"
+                try:
+                    trial = run_trial(
+                        config, optimizer, seed, folder / model, folder / "checkpoints" / stem
+                    )
+                except TrainingDiverged as stop:
+                    summary["failures"].append(f"{name}, seed {seed}: {stop.reason}")
+                else:
+                    trial.metrics["model"] = model
+                    trials.setdefault(name, []).append(trial)
+                    announce(name, trial.metrics)
+                    summary |= _summarize(trials, configs)
+                    _draw(trials, config, folder)
+                write_json(folder / "metrics.json", summary)
+    return summary
 
 
 def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) -> dict[str, Any]:
@@ -88,9 +72,7 @@ def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) ->
             "mean": {key: column.mean(axis=0).tolist() for key, column in columns.items()},
             "std": {key: column.std(axis=0, ddof=ddof).tolist() for key, column in columns.items()},
             "runs": rows,
-            "config": configs[name].model_dump(
-                mode="json", exclude_none=True, exclude={"variants"}
-            ),
+            "config": resolve(configs[name]),
         }
     return {**next(iter(variants.values()))["mean"], "variants": variants}
 
@@ -99,11 +81,13 @@ def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: Path) -> No
     curves = {name: [run.curves for run in runs] for name, runs in trials.items()}
     is_classification = "test_accuracy" in next(iter(curves.values()))[0]
     error = "error rate" if is_classification else config.report.metric.replace("_", " ") + " loss"
-    plots.training_curves(curves, error).savefig(folder / "training.png")
-    if config.report.gap_at:
-        plots.gaps(curves, error, 2 * max(config.report.gap_at)).savefig(folder / "gap.png")
     spectra = {
         name: [run.spectrum for run in runs if run.spectrum is not None]
         for name, runs in trials.items()
     }
-    plots.spectra(spectra).savefig(folder / "spectrum.png")
+    figures = {"training": plots.training_curves(curves, error), "spectrum": plots.spectra(spectra)}
+    if config.report.gap_at:
+        figures["gap"] = plots.gaps(curves, error, 2 * max(config.report.gap_at))
+    for name, figure in figures.items():
+        with replacing(folder / f"{name}.png") as file:
+            figure.savefig(file, format="png")

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from ..checks import NumericalError
-from ..kernels import MatrixProduct, Separable
 from ..models import DeepRKHM
 from ..models.prediction import prepared
 
@@ -45,10 +44,6 @@ def _widened(leaf: Any) -> Any:
 def _spectrum(kernel: Any, X: jax.Array) -> np.ndarray:
     """Of the scalar factor, where the kernel has one."""
     X = X[:_SPECTRUM_ROWS]
-    if isinstance(kernel, Separable):
-        gram = kernel.kernel.gram(X)
-    elif isinstance(kernel, MatrixProduct):
-        gram = kernel.scalar_gram(X)
-    else:
+    if (gram := kernel.scalar_gram(X)) is None:
         gram = kernel.gram(X[: _SPECTRUM_ROWS // kernel.value_size(X)])
     return np.linalg.eigvalsh(np.asarray(gram))[::-1]

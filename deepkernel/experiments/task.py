@@ -62,7 +62,7 @@ class Task:
 
     def predictor(self, model: Any) -> Predictor:
         labels = None if self.labels is None else tuple(self.labels.tolist())
-        return Predictor(model, self.inputs, self.targets, labels)
+        return Predictor(model, self.inputs, self.targets, labels, self.data.columns)
 
     def scores(self, model: Any, metric: str) -> dict[str, float]:
         """Accuracy, or RMSE and `metric`, on the training and test rows, in the data's units."""

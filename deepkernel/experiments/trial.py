@@ -1,5 +1,6 @@
 """One seed of one variant."""
 
+import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from ..parameters import partition
 from ..serialization import save
 from ..training import Progress, TrainingDiverged, TrainingInterrupted, fit
 from .diagnostics import diagnose
+from .folder import write_json
 from .task import Task
 
 
@@ -31,20 +33,51 @@ def set_up(config: RunConfig, seed: int) -> tuple[Task, Any, tuple[np.ndarray, n
     task = Task.load(config, seed)
     model_key, fit_key = jax.random.split(jax.random.key(seed))
     model = config.model.build(task.inputs.apply(task.data.X_train), task.output_size, model_key)
+    config.objective.build(
+        task.data.is_classification
+    )  # refuses a loss that does not suit the task
     return task, model, task.encoded(task.data.X_train, task.data.y_train, model), fit_key
 
 
 def run_trial(
-    config: RunConfig, optimizer: optax.GradientTransformation, seed: int, model_path: Path
+    config: RunConfig,
+    optimizer: optax.GradientTransformation,
+    seed: int,
+    model_path: Path,
+    checkpoint_stem: Path,
 ) -> Trial:
-    """Train, save and measure. Test rows are scored along the way, and steer nothing."""
-    started, training, report = time.perf_counter(), config.training, config.report
+    """Train, save and measure, or do what is left of that after an earlier start."""
+    notes_path, checkpoint = map(checkpoint_stem.with_suffix, (".json", ".safetensors"))
+    notes: dict[str, Any] = {"checks": {}, "seconds": 0.0}
+    if notes_path.exists():
+        notes = json.loads(notes_path.read_text(encoding="utf-8"))
+    if "metrics" not in notes or not model_path.exists():
+        notes |= _train(config, optimizer, seed, model_path, checkpoint, notes, notes_path)
+        write_json(notes_path, notes)
+    checkpoint.unlink(missing_ok=True)
+    spectrum = notes["spectrum"] and np.array(notes["spectrum"])
+    return Trial(notes["metrics"], _curves(notes["checks"]), spectrum)
+
+
+def _train(
+    config: RunConfig,
+    optimizer: optax.GradientTransformation,
+    seed: int,
+    model_path: Path,
+    checkpoint: Path,
+    notes: dict[str, Any],
+    notes_path: Path,
+) -> dict[str, Any]:
+    """Test rows are scored along the way, and steer nothing."""
+    training, report = config.training, config.report
+    started = time.perf_counter() - notes["seconds"]
     task, model, (X, y), fit_key = set_up(config, seed)
-    checks: list[dict[str, float]] = []
+    checks, kept = dict(notes["checks"]), model_path.with_suffix(".partial.safetensors")
 
     def score(progress: Progress) -> None:
         with suppress(NumericalError):  # the next step reports it, and keeps the last good model
-            checks.append({"step": progress.step, **task.scores(progress.model, report.metric)})
+            checks[str(progress.step)] = task.scores(progress.model, report.metric)
+        write_json(notes_path, {"checks": checks, "seconds": time.perf_counter() - started})
 
     score(Progress(0, model, {}))
     try:
@@ -61,19 +94,20 @@ def run_trial(
             patience=training.patience,
             check_every=training.check_every,
             callbacks=[score],
+            checkpoint=checkpoint,
+            checkpoint_seconds=training.checkpoint_seconds,
         )
     except (TrainingDiverged, TrainingInterrupted) as stop:
-        kept = model_path.with_suffix(".partial.safetensors")
         save(kept, task.predictor(stop.result.model))
         stop.reason += f" The last good model is in {kept}."
         raise
     save(model_path, task.predictor(result.model))
+    kept.unlink(missing_ok=True)
 
     rows = np.random.default_rng(seed).permutation(len(X))[: report.pf_samples]
     norms, spectrum = diagnose(result.model, X[rows], report.pf_ridge)
     trainable = jax.tree.leaves(partition(result.model)[0])
-    curves = {name: np.array([check[name] for check in checks]) for name in checks[0]}
-    matched = {f"gap_at_{level:g}": _gap_at(level, curves) for level in report.gap_at}
+    matched = {f"gap_at_{level:g}": _gap_at(level, _curves(checks)) for level in report.gap_at}
     metrics = {
         "seed": seed,
         **task.scores(result.model, report.metric),
@@ -83,7 +117,13 @@ def run_trial(
         "steps": int(result.state.step),
         "seconds": time.perf_counter() - started,
     }
-    return Trial(metrics, curves, spectrum)
+    eigenvalues = None if spectrum is None else spectrum.tolist()
+    return {"checks": checks, "metrics": metrics, "spectrum": eigenvalues}
+
+
+def _curves(checks: dict[str, dict[str, float]]) -> dict[str, np.ndarray]:
+    rows = [{"step": int(step), **scores} for step, scores in checks.items()]
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 def _gap_at(level: float, curves: dict[str, np.ndarray]) -> float | None:

@@ -3,13 +3,14 @@
 from .classification import ClassifierPosterior, GaussianProcessClassifier
 from .mercer import MercerExpansion, mercer_expansion
 from .objectives import leave_one_out_error, negative_log_marginal_likelihood
-from .posterior import Posterior
+from .posterior import Expansion, Posterior
 from .quadrature import EmpiricalMeasure, GaussianMeasure, Measure, UniformMeasure
 from .regression import GaussianProcess, KernelRidge
 
 __all__ = [
     "ClassifierPosterior",
     "EmpiricalMeasure",
+    "Expansion",
     "GaussianMeasure",
     "GaussianProcess",
     "GaussianProcessClassifier",

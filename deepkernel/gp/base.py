@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import equinox as eqx
 from jaxtyping import Array
 
-from ..checks import as_samples, require_finite, require_type
+from ..checks import as_samples, require_type
 from ..kernels.common import AbstractKernel
 
 # Square matrices alive at once.
@@ -30,7 +30,7 @@ class ClosedFormModel(eqx.Module):
         raise TypeError("This model holds no data. Use model.condition(X, y).predict(X_new).")
 
     def _finite(self, value: Array, message: str) -> Array:
-        return require_finite(value, f"{message} {self.kernel._overflow_remedy()}")
+        return self.kernel._finite(value, message)
 
 
 def checked_kernel(kernel: Any) -> AbstractKernel:

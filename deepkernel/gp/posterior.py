@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import linalg, losses
@@ -55,9 +56,7 @@ class Posterior(eqx.Module):
 
     def predict(self, X: Any) -> Inexact[Array, "n ..."]:
         """The mean, in chunks."""
-        return predict(
-            _Mean(self.prior, self.centers, self.coefficients), X, self.centers.shape[1:]
-        )
+        return Expansion(self.prior, self.centers, self.coefficients).predict(X)
 
     def mean_and_variance(self, X: Any, *, include_noise: bool = False) -> tuple[Array, Array]:
         """The mean and each output's variance, in chunks. The variance is never negative."""
@@ -113,10 +112,16 @@ class Posterior(eqx.Module):
         return lifted(prior - explained) + uncertain
 
 
-class _Mean(eqx.Module):
+class Expansion(eqx.Module):
+    """`Σ_i k(·, centers[i]) coefficients[i]`: a posterior's mean alone."""
+
     prior: Covariance
-    centers: Array
-    coefficients: Array
+    centers: Inexact[Array, "m ..."]
+    coefficients: Inexact[Array, "m ..."]
+
+    def predict(self, X: Any, *, mesh: Mesh | None = None) -> Inexact[Array, "n ..."]:
+        """The values at `X`, in chunks."""
+        return predict(self, X, self.centers.shape[1:], mesh=mesh)
 
     def forward(self, X: Array, *, key: None = None) -> Array:
         gram, stacked = (

@@ -15,9 +15,12 @@ from ..checks import (
     as_samples,
     on_host,
     paired_samples,
+    require_count,
+    require_finite,
     require_key,
     require_sample_shape,
 )
+from ..kernels import Kernel
 from ..layers.spec import unit_of
 from ..linalg.memory import require_memory
 from ..models.building import choose_centers
@@ -26,7 +29,8 @@ from . import objectives
 from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel, checked_kernel
 from .covariance import Covariance, gaussian_draws
 from .inference import Exact, Inference
-from .posterior import NOT_FINITE, Posterior
+from .iterative import ridge_coefficients
+from .posterior import NOT_FINITE, Expansion, Posterior
 from .sparse import Sparse
 
 
@@ -79,6 +83,25 @@ class Regressor(ClosedFormModel):
         self._finite(posterior.coefficients, NOT_FINITE)
         _warn_of_raised_noise(self._noise(len(X)), posterior.noise_variance, y)
         return posterior
+
+    def solve_iteratively(
+        self, X: Any, y: Any, *, tolerance: float = 1e-4, max_passes: int = 100
+    ) -> Expansion:
+        """The mean of `condition`, by preconditioned conjugate gradients: for many centers.
+
+        A pass over the data costs `nm`, where `condition` costs `nm²`. `tolerance` is the error
+        of the fitted values, relative to their size. It needs centers and a scalar kernel.
+        """
+        if self._centers is None or not isinstance(self.kernel, Kernel):
+            raise ValueError("solve_iteratively needs centers and a scalar kernel. Use condition.")
+        X, y = paired_samples(X, y)
+        mean = _iterate(self, X, y, tolerance, require_count(max_passes, "max_passes"))
+        message = (
+            f"Conjugate gradients did not reach {tolerance:g} in {max_passes} passes. Raise the "
+            "ridge or noise, tolerance or max_passes, or enable jax_enable_x64."
+        )
+        require_finite(mean.coefficients, message)
+        return mean
 
     def leave_one_out_residuals(self, X: Any, y: Any) -> Inexact[Array, "n ..."]:
         """Each target less its prediction from all the others, at the same noise and centers."""
@@ -169,3 +192,15 @@ def _answer(model: Regressor, question: str, X: Array, y: Array, copies: int) ->
         require_memory(len(centers) * prior.block, X.dtype, copies, "Use fewer centers.")
         inference = Sparse(prior, require_sample_shape(X, centers.shape[1:]), y, noise, centers)
     return getattr(inference, question)()
+
+
+@eqx.filter_jit
+def _iterate(model: Regressor, X: Array, y: Array, tolerance: float, max_passes: int) -> Expansion:
+    centers, prior = model.centers, Covariance.of(model.kernel, X)
+    assert isinstance(prior.kernel, Kernel)
+    require_memory(len(centers), X.dtype, GRADIENT_COPIES, "Use fewer centers.")
+    X, noise = require_sample_shape(X, centers.shape[1:]), model._noise(len(X))
+    coefficients = ridge_coefficients(
+        prior.kernel, X, y.reshape(len(y), -1), centers, noise, tolerance, max_passes
+    )
+    return Expansion(prior, centers, coefficients.reshape(len(centers), *y.shape[1:]))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
@@ -33,12 +32,7 @@ class Sparse(Inference):
 
     def __init__(self, prior: Covariance, X: Array, y: Array, noise: Array, centers: Array) -> None:
         self.prior, self.X, self.y, self.centers = prior, X, y, centers
-        gram = prior.kernel.gram(centers)
-        least = max(
-            rounding_error(len(gram), gram.dtype), _CENTER_JITTER * float(jnp.finfo(gram.dtype).eps)
-        )
-        scale = jnp.diagonal(gram).real.mean()
-        factor = CholeskySystem.of(gram, least * scale).factor
+        factor, scale = center_factor(prior.kernel.gram(centers))
         rotation, pilot = _pilot(prior, X, y, noise, centers, factor)
         self.basis = CenterBasis(factor, rotation)
 
@@ -53,7 +47,9 @@ class Sparse(Inference):
                 (own - jnp.trace(explained, axis1=1, axis2=2).real).sum(),
             )
 
-        second_moment, correlation, squares, self.unexplained = _sum_chunks(moments, X, y)
+        second_moment, correlation, squares, self.unexplained = linalg.sum_tiles(
+            moments, _CHUNK, X, y
+        )
         # Cholesky's errors follow each diagonal entry's own size; an eigensolver's, the largest.
         self.system = factorize(second_moment, prior.a, noise, scale if prior.a is None else None)
 
@@ -80,12 +76,7 @@ class Sparse(Inference):
             errors = prior.stacked(y) - self._fitted(features, self.weights)
             return self._solve_blocks(jnp.eye(prior.size)[None] - leverage, errors)
 
-        whole, rest = _in_chunks(self.X, self.y)
-        parts = [] if rest is None else [residuals(*rest)]
-        if whole is not None:
-            mapped = jax.lax.map(jax.checkpoint(lambda chunk: residuals(*chunk)), whole)
-            parts.insert(0, jax.lax.collapse(mapped, 0, 2))
-        return jnp.concatenate(parts)
+        return linalg.map_tiles(residuals, _CHUNK, self.X, self.y)
 
     def _features(self, X: Array) -> tuple[Inexact[Array, "M N"], Inexact[Array, "n b b"]]:
         cross = linalg.adjoint(self.prior.kernel.gram(X, self.centers))
@@ -103,6 +94,13 @@ class Sparse(Inference):
         return self.misfit / noise + self._columns * (log_determinant + penalty)
 
 
+def center_factor(gram: Inexact[Array, "M M"]) -> tuple[Inexact[Array, "M M"], Float[Array, ""]]:
+    """The Cholesky factor of the centers' Gram matrix with its jitter, and its mean diagonal."""
+    eps, scale = float(jnp.finfo(gram.dtype).eps), jnp.diagonal(gram).real.mean()
+    least = max(rounding_error(len(gram), gram.dtype), _CENTER_JITTER * eps)
+    return CholeskySystem.of(gram, least * scale).factor, scale
+
+
 def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p k"]]:
     """The principal axes of the features of evenly spaced samples, and their weights on them."""
     prior, X, y, noise, centers, factor = paramax.unwrap(paramax.non_trainable(arguments))
@@ -113,24 +111,3 @@ def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p 
     correlation = linalg.einsum("il,lpk->ipk", features, prior.stacked(y[::stride]))
     weights = factorize(second_moment, prior.a, noise / stride).solve(correlation)
     return axes, linalg.einsum("il,lpk->ipk", axes, weights)
-
-
-def _in_chunks(*arrays: Array) -> tuple[Any, Any]:
-    """The whole chunks, stacked, and the rows left over. Either may be None."""
-    count = len(arrays[0]) // _CHUNK
-    whole = tuple(x[: count * _CHUNK].reshape(count, _CHUNK, *x.shape[1:]) for x in arrays)
-    rest = tuple(x[count * _CHUNK :] for x in arrays)
-    return whole if count else None, rest if len(rest[0]) else None
-
-
-def _sum_chunks(function: Any, X: Array, y: Array) -> tuple[Array, ...]:
-    whole, rest = _in_chunks(X, y)
-    if rest is None:
-        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, X[:1], y[:1]))
-    else:
-        total = function(*rest)
-
-    def add(total: Any, chunk: Any) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, jax.checkpoint(function)(*chunk)), None
-
-    return total if whole is None else jax.lax.scan(add, total, whole)[0]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Inexact
 from .. import linalg
 from ..checks import as_inexact
 from ..parameters import Positive, positive_scalar, value_of
-from .common import AbstractKernel
+from .common import AbstractKernel, checked_pair, tiled_product
 
 
 class Kernel(AbstractKernel):
@@ -27,6 +27,20 @@ class Kernel(AbstractKernel):
                 "Reduce over the coordinates, or subclass MatrixKernel."
             )
         return as_inexact(gram)
+
+    def apply(self, X: Any, Z: Any, coefficients: Any) -> Inexact[Array, "n ..."]:
+        """`gram(X, Z) @ coefficients` in tiles. Neither it nor its gradient stores the matrix."""
+        return self._compiled("_apply", *checked_pair(X, Z), as_inexact(coefficients))
+
+    def _apply(self, X: Array, Z: Array | None, coefficients: Array) -> Array:
+        Z = X if Z is None else Z
+        if coefficients.shape[:1] != Z.shape[:1]:
+            raise ValueError(
+                f"{len(Z)} centers need as many rows of coefficients; got {coefficients.shape}."
+            )
+        return tiled_product(
+            lambda X, Z, c: linalg.einsum("il,l...->i...", self._gram(X, Z), c), X, Z, coefficients
+        )
 
     def __add__(self, other: Any) -> Any:
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented

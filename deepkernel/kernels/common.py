@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,7 +11,10 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Inexact
 
+from .. import linalg
 from ..checks import as_inexact, as_samples, require_distinct_when_cast, require_finite
+
+_TILE_COLUMNS = 4096
 
 
 class AbstractKernel(eqx.Module):
@@ -66,8 +70,11 @@ class AbstractKernel(eqx.Module):
         return jax.vmap(self.evaluate)(X, X)
 
     def _compiled(self, method: str, *arguments: Any) -> Array:
-        message = f"The kernel's values are not finite. {self._overflow_remedy()}"
-        return require_finite(_call_unwrapped(self, method, *arguments), message)
+        values = _call_unwrapped(self, method, *arguments)
+        return self._finite(values, "The kernel's values are not finite.")
+
+    def _finite(self, values: Array, message: str) -> Array:
+        return require_finite(values, f"{message} {self._overflow_remedy()}")
 
     def _overflow_remedy(self) -> str:
         parts = jax.tree.leaves(
@@ -100,3 +107,15 @@ def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
         require_distinct_when_cast(together, "X and Z")
     dtype = jax.numpy.result_type(X, Z)
     return X.astype(dtype), Z.astype(dtype)
+
+
+def tiled_product(
+    product: Callable[[Array, Array, Array], Array], X: Array, Z: Array, coefficients: Array
+) -> Array:
+    """`product(X, Z, coefficients)`, which sums over the rows of `Z`, in tiles of both sets."""
+    columns = min(len(Z), _TILE_COLUMNS)
+
+    def rows(X: Array) -> Array:
+        return linalg.sum_tiles(lambda Z, c: product(X, Z, c), columns, Z, coefficients)
+
+    return linalg.map_tiles(rows, linalg.gram_tile_rows(columns), X)

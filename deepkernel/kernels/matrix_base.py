@@ -14,10 +14,12 @@ from ..algebras import Algebra, Full
 from ..checks import as_inexact, as_samples, on_host
 from ..parameters import Positive, PositiveDefinite, positive_scalar, value_of
 from .base import Kernel
-from .common import AbstractKernel, checked_pair
+from .common import AbstractKernel, checked_pair, tiled_product
 
 # Maps coefficients of shape (m, d, k) to the values `Σ_l k(x_i, z_l) c_l` of shape (n, d, k).
 BlockProduct = Callable[[Array], Array]
+
+_WHOLE_PRODUCT = 2**24  # pairs of samples up to which a scalar factor is held whole
 
 
 class MatrixKernel(AbstractKernel):
@@ -58,6 +60,10 @@ class MatrixKernel(AbstractKernel):
 
         return jax.tree.map(lambda x: x.over(algebra) if is_part(x) else x, self, is_leaf=is_part)
 
+    def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"] | None:
+        """The Gram matrix of this kernel's scalar factor, if it has one."""
+        return None
+
     def _row(self, x: Array, Z: Array) -> Inexact[Array, "m d d"]:
         return jax.vmap(self.evaluate, (None, 0))(x, Z)
 
@@ -74,7 +80,11 @@ class MatrixKernel(AbstractKernel):
                 f"need coefficients of shape {(*expected, 'k')}; got {coefficients.shape}. In a "
                 f"layer, use an algebra of size {expected[1]}."
             )
-        return self._block_product(X, Z)(coefficients)
+        if len(X) * len(coefficients) <= _WHOLE_PRODUCT:
+            return self._block_product(X, Z)(coefficients)
+        return tiled_product(
+            lambda X, Z, c: self._block_product(X, Z)(c), X, X if Z is None else Z, coefficients
+        )
 
     def _block_product(self, X: Array, Z: Array | None) -> BlockProduct:
         """Multiplication by `gram(X, Z)`, with the work that all products share done once."""
@@ -134,6 +144,9 @@ class Separable(MatrixKernel):
 
     def evaluate(self, x: Array, y: Array) -> Inexact[Array, "d d"]:
         return self.kernel.evaluate(x, y) * self._matrix(x[None])
+
+    def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"]:
+        return self.kernel.gram(X, Z)
 
     def _matrix(self, X: Array) -> Inexact[Array, "d d"]:
         if self._a is not None:

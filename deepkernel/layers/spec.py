@@ -113,11 +113,17 @@ def unit_of(X: Inexact[Array, "n ..."]) -> Float[Array, ""]:
 
 
 def _starting_skip(X: Array, algebra: Algebra) -> Inexact[Array, "inputs coordinates"]:
-    """The projection onto `algebra`, or the rectangular identity where sizes differ."""
-    inputs, d = math.prod(X.shape[1:]), algebra.dim
+    """The projection onto `algebra`. Where sizes differ, the identity into a wider layer, and the
+    principal axes of `X` into a narrower one.
+    """
+    inputs, outputs, d = math.prod(X.shape[1:]), math.prod(algebra.shape), algebra.dim
     basis = jnp.eye(inputs, dtype=algebra.dtype)
     if X.shape[1:] == (d, d):
         return algebra.project(basis.reshape(inputs, d, d)).reshape(inputs, -1)
     if X.shape[1:] == (d,):
         return algebra.project(jax.vmap(jnp.diag)(basis)).reshape(inputs, -1)
-    return jnp.eye(inputs, math.prod(algebra.shape), dtype=algebra.dtype)
+    if inputs <= outputs:
+        return jnp.eye(inputs, outputs, dtype=algebra.dtype)
+    points = jax.lax.stop_gradient(X).reshape(len(X), inputs).real
+    axes = jnp.linalg.svd(points - points.mean(axis=0, keepdims=True), full_matrices=False)[2]
+    return jnp.pad(axes, ((0, outputs), (0, 0)))[:outputs].T.astype(algebra.dtype)

@@ -1,5 +1,6 @@
 """Elementary operations, at full precision and with finite derivatives."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
+
+from ..devices import by_platform
 
 # Nearly every product here is later subtracted or factored, which TF32 on a GPU would corrupt.
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
@@ -33,7 +36,8 @@ def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     if not isinstance(d_left, SymbolicZero):
         changes.append(matmul(d_left, right))
     if not isinstance(d_right, SymbolicZero):
-        if right.shape[1] == 1 or left.size * right.shape[1] < _WORTH_A_COPY:
+        least = by_platform(cpu=_WORTH_A_COPY, accelerator=math.inf)
+        if right.shape[1] == 1 or left.size * right.shape[1] < least:
             changes.append(matmul(left, d_right))
         elif right.shape[1] < len(right):
             changes.append(copied(matmul(copied(d_right.T), left.T)).T)

@@ -94,7 +94,7 @@ class CholeskySystem(System):
         def solve(_: Any, rhs: Array) -> Array:
             return solve_upper(self._factor, solve_lower(self._factor, rhs))
 
-        return _linear_solve(
+        return linear_solve(
             lambda x: einsum("il,lpk->ipk", self.matrix, x), solve, rhs, self.matrix
         )
 
@@ -143,7 +143,7 @@ class KroneckerSystem(System):
             rotated = both(adjoint(basis), adjoint(a_basis), rhs)
             return both(basis, a_basis, rotated / spectrum[..., None])
 
-        return _linear_solve(
+        return linear_solve(
             lambda x: both(self.gram, self.a, x) + self.noise * x, solve, rhs, self.gram, self.a
         )
 
@@ -177,7 +177,8 @@ class KroneckerSystem(System):
         return self.quadratic_forms(jnp.eye(count, dtype=self.gram.dtype).reshape(count, -1, size))
 
 
-def _linear_solve(matvec: Any, solve: Any, rhs: Array, *matrices: Array) -> Array:
+def linear_solve(matvec: Any, solve: Any, rhs: Array, *matrices: Array) -> Array:
+    """`solve(None, rhs)`, with the derivatives of the Hermitian system `matvec(x) = rhs`."""
     rhs = rhs.astype(jnp.result_type(rhs, *matrices))
     return jax.lax.custom_linear_solve(
         matvec, rhs, solve, lambda _, x: solve(None, x.conj()).conj()

@@ -6,10 +6,19 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import paramax
 from jaxtyping import Array, PRNGKeyArray
 
-from ..checks import as_samples, require_choice, require_count, require_sample_shape
+from ..checks import (
+    as_inexact,
+    as_samples,
+    is_traced,
+    require_choice,
+    require_count,
+    require_sample_shape,
+    working_dtype,
+)
 from ..kernels import MatrixKernel
 from ..layers import KernelLayer, Layer, Spec, apply_link
 from ..layers.spec import unit_of
@@ -20,23 +29,21 @@ CENTER_CHOICES = ("propagated", "all", "free")
 _DEFAULT_CENTERS = 128
 
 
-def choose_centers(X: Array, centers: Any, num_centers: int | None, key: PRNGKeyArray) -> Array:
-    """The starting centers, in the space of the inputs."""
+def choose_centers(X: Any, centers: Any, num_centers: int | None, key: PRNGKeyArray) -> Array:
+    """The starting centers, among checked inputs. Only they go to the device."""
     if isinstance(centers, str):
         require_choice(centers, CENTER_CHOICES, "centers, unless it is an array,")
     if not isinstance(centers, str) or centers == "all":
-        points = X if isinstance(centers, str) else as_samples(paramax.unwrap(centers), "centers")
+        points = as_samples(X if isinstance(centers, str) else paramax.unwrap(centers), "centers")
         if num_centers not in (None, len(points)):
             raise ValueError(f"centers= gives {len(points)} centers, so leave num_centers out.")
         return require_sample_shape(points, X.shape[1:], "centers")
     count = _DEFAULT_CENTERS if num_centers is None else num_centers
     require_count(count, "num_centers")
-    return _pick(X, min(count, len(X)), key)
-
-
-@eqx.filter_jit
-def _pick(X: Array, count: int, key: PRNGKeyArray) -> Array:
-    return X[shuffled_indices(key, len(X), count)]
+    rows = eqx.filter_jit(shuffled_indices)(key, len(X), min(count, len(X)))
+    if is_traced((X, rows)):
+        return as_inexact(X)[rows]
+    return jax.device_put(np.asarray(X)[np.asarray(rows)].astype(working_dtype(X.dtype)))
 
 
 @eqx.filter_jit

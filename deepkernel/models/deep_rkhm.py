@@ -10,10 +10,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import paramax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from ..checks import (
     as_samples,
+    checked_samples,
+    is_traced,
     require_finite,
     require_key,
     require_sample_shape,
@@ -70,7 +73,7 @@ class DeepRKHM(eqx.Module):
             head: A module applied to the last layer's output.
             input_kernel: The `k_1` of the Perron–Frobenius norms, if the first link is a module.
         """
-        X = as_samples(X, "X")
+        X = as_samples(X, "X") if is_traced(X) else checked_samples(X, "X")
         if X.size == 0:
             raise ValueError(f"X has shape {X.shape}; a model needs samples to take centers from.")
         require_key(key)
@@ -107,9 +110,12 @@ class DeepRKHM(eqx.Module):
         message = "The output is not finite. Check the input's scale and the model's parameters."
         return require_finite(forward(prepared(self), X, key)[0], message)
 
-    def predict(self, X: Any) -> Array:
-        """The outputs for samples along axis 0, in memory that does not grow with their number."""
-        return predict(self, X, self.input_shape)
+    def predict(self, X: Any, *, mesh: Mesh | None = None) -> Array:
+        """The outputs for samples along axis 0, in memory that does not grow with their number.
+
+        With a mesh, its devices share the rows.
+        """
+        return predict(self, X, self.input_shape, mesh=mesh)
 
     def activations(self, X: Any) -> tuple[Inexact[Array, "n ..."], ...]:
         """`X` and then each layer's outputs, so entry `j` is the input of `layers[j]`."""

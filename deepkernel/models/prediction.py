@@ -1,18 +1,27 @@
 """Running a model on any number of samples, in fixed memory and with few compilations."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import paramax
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, Shaped
 
-from ..checks import NumericalError, as_samples, host_samples, is_traced, require_sample_shape
+from .. import devices, linalg
+from ..checks import (
+    NumericalError,
+    as_inexact,
+    as_samples,
+    checked_samples,
+    is_traced,
+    require_sample_shape,
+    working_dtype,
+)
 from ..layers import apply_link
-
-_CHUNK_SIZES = (16, 128, 1024)
 
 
 @eqx.filter_jit
@@ -28,38 +37,52 @@ def forward(model: Any, X: Array, key: PRNGKeyArray | None = None) -> Shaped[Arr
 
 
 def predict(
-    model: Any, X: Any, sample_shape: tuple[int, ...] | None = None
+    model: Any, X: Any, sample_shape: tuple[int, ...] | None = None, *, mesh: Mesh | None = None
 ) -> Shaped[Array, "n ..."]:
-    """The outputs for samples along axis 0, computed in chunks."""
-    X = as_samples(X, "X") if is_traced(X) else host_samples(X, "X")
+    """The outputs for samples along axis 0, computed in chunks that are split over `mesh`."""
+    X = as_samples(X, "X") if is_traced(X) else checked_samples(X, "X")
     if sample_shape is not None:
         X = require_sample_shape(X, sample_shape)
-    model = prepared(model)
+    model, mesh = prepared(model), devices.row_mesh(mesh)
+    sizes = devices.by_platform(cpu=(16, 128, 1024), accelerator=(128, 1024, 16384))
     if is_traced((model, X)):
-        return _predict_traced(model, jnp.asarray(X))
-    size = next((size for size in _CHUNK_SIZES if size >= len(X)), _CHUNK_SIZES[-1])
-    # Padding and joining in NumPy: in JAX, each new length would compile them again.
-    chunks = []
-    for start in range(0, max(len(X), 1), size):
-        rows = X[start : start + size]
+        if mesh is not None:
+            raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
+        return linalg.map_tiles(lambda rows: forward(model, rows), sizes[-1], as_inexact(X))
+    sizes = [size * (1 if mesh is None else mesh.size) for size in sizes]
+    size = next((size for size in sizes if size >= len(X)), sizes[-1])
+    function = eqx.Partial(forward if mesh is None else _forward_on, devices.replicate(model, mesh))
+    return jax.device_put(in_chunks(function, X, size, mesh))
+
+
+@eqx.filter_jit
+def _forward_on(model: Any, X: Array, mesh: Mesh) -> Array:
+    with devices.tracing_on(mesh):
+        return devices.joined(forward(model, X))
+
+
+def in_chunks(function: Callable[..., Any], X: Any, size: int, mesh: Mesh | None = None) -> Any:
+    """A compiled function of `size` rows, on any number of them. Its results come as NumPy."""
+
+    def launch(start: int) -> Any:
+        # Padding and joining in NumPy: in JAX, each new length would compile them again.
+        rows = X[start : start + size].astype(working_dtype(X.dtype), copy=False)
         padding = [(0, size - len(rows))] + [(0, 0)] * (X.ndim - 1)
         padded = np.pad(rows, padding, mode="edge" if len(rows) else "constant")
-        chunks.append(np.asarray(forward(model, jax.device_put(padded)))[: len(rows)])
-    outputs = np.concatenate(chunks)
+        chunk = devices.distribute(padded.__getitem__, padded.shape, 0, mesh)
+        return function(chunk) if mesh is None else function(chunk, mesh)
+
+    # Each chunk is launched before the one before it is fetched, so the device does not idle.
+    launched = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [None])
+    chunks = [jax.tree.map(np.array, chunk) for chunk, _ in itertools.pairwise(launched)]
+    return jax.tree.map(lambda *parts: _checked(np.concatenate(parts)[: len(X)]), *chunks)
+
+
+def _checked(outputs: np.ndarray) -> np.ndarray:
     if not np.isfinite(outputs).all():
         raise NumericalError(
             f"The prediction for row {np.argwhere(~np.isfinite(outputs))[0, 0]} is not finite. "
             "Check that the row is on the training data's scale, that the model's parameters are "
             "finite, and that its kernels are positive definite."
         )
-    return jax.device_put(outputs)
-
-
-def _predict_traced(model: Any, X: Array) -> Array:
-    size = _CHUNK_SIZES[-1]
-    if len(X) <= size:
-        return forward(model, X)
-    padded = jnp.pad(X, [(0, -len(X) % size)] + [(0, 0)] * (X.ndim - 1), mode="edge")
-    chunks = padded.reshape(-1, size, *X.shape[1:])
-    outputs = jax.lax.map(jax.checkpoint(lambda chunk: forward(model, chunk)), chunks)
-    return jax.lax.collapse(outputs, 0, 2)[: len(X)]
+    return outputs

@@ -63,9 +63,18 @@ class Predictor(eqx.Module):
     inputs: Scaler
     targets: Scaler | None = None
     labels: tuple[Any, ...] | None = eqx.field(static=True, default=None)
+    columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+
+    def scaled(self, X: Any) -> np.ndarray:
+        """The inputs for `model`. A data frame's columns are matched by name."""
+        if self.columns is not None and hasattr(X, "columns"):
+            if absent := [name for name in self.columns if name not in X.columns]:
+                raise ValueError(f"X has no column {absent[0]!r}. The model takes {self.columns}.")
+            X = np.asarray(X[list(self.columns)], float)
+        return self.inputs.apply(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        outputs = np.asarray(predict(self.model, self.inputs.apply(X)))
+        outputs = np.asarray(predict(self.model, self.scaled(X)))
         if self.labels is not None:
             return np.asarray(self.labels)[outputs.argmax(axis=-1)]
         return outputs if self.targets is None else self.targets.invert(outputs)

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,27 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from ..atomic import replacing
 from ..checks import require_type
 from .structure import ModelFileError, describe, first_difference, rebuild
 
 FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 2**22
+MAX_DEPTH = 200  # of the JSON; a module or container takes two levels
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
-    """Write `model` to one safetensors file. If that fails, any earlier file stays whole."""
+    """Write `model` to one safetensors file. If that fails, any earlier file stays whole.
+
+    Of a fitted estimator it writes `model_`, which holds the scaling and the labels.
+    """
     require_type(path, str | os.PathLike, "The first argument of save(path, model)", "a path")
-    description, arrays = describe(model)
+    description, arrays = describe(getattr(model, "model_", model))
+    if isinstance(description, dict) and set(description) == {"foreign"}:
+        raise TypeError(
+            f"A {type(model).__name__} holds no arrays that JAX can see, so none would be saved. "
+            "Pass a model, a FitResult's model, or an estimator that has been fitted."
+        )
     tensors = {name: _storable(array) for name, array in arrays.items()}
     structure = json.dumps(description)
     metadata = {
@@ -32,17 +42,11 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
         "structure": structure,
         "sha256": _digest(structure, tensors),
     }
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with scratch.open("wb") as file:
-            file.write(safetensors.numpy.save(tensors, metadata))
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    content = safetensors.numpy.save(tensors, metadata)
+    _require_small_header(path, content[:8])  # what could not be loaded must not seem saved
+    _require_shallow(path, description)
+    with replacing(Path(path)) as file:
+        file.write(content)
 
 
 def load(path: str | os.PathLike[str], like: Any = None) -> Any:
@@ -51,10 +55,32 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     A model with your own modules or functions needs `like`, a model built the same way. Its
     classes, settings, shapes and dtypes must all match the file's.
     """
+    try:
+        return _load(path, like)
+    except ModelFileError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise ModelFileError(
+            f"{path} is damaged or not a model file ({error}). Restore it from a copy."
+        ) from error
+
+
+def _load(path: str | os.PathLike[str], like: Any) -> Any:
     description, tensors = _read(path)
 
     def read(entry: dict[str, Any]) -> Any:
-        return _restored(tensors[entry["array"]], entry)
+        # Each tensor is used once, so that a model is never larger than its file.
+        array = _restored(tensors.pop(entry["array"]), entry)
+        if (list(array.shape), str(array.dtype)) != (entry["shape"], entry["dtype"]):
+            raise ValueError(f"{entry['array']} is not of the shape and dtype that are stated")
+        return array
 
     if like is None:
         return rebuild(description, read)
@@ -69,8 +95,9 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
         if not _is_array(marker):
             return marker
         name = names[id(marker)]
-        is_host = not isinstance(arrays[name], jax.Array)
-        return read({"array": name, "dtype": str(arrays[name].dtype), "host": is_host})
+        array = arrays[name]
+        layout = {"shape": list(array.shape), "dtype": str(array.dtype)}
+        return read({"array": name, "host": not isinstance(array, jax.Array), **layout})
 
     return jax.tree.map(fill, marked)
 
@@ -80,23 +107,43 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
-    try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != "deepkernel":
-                raise ModelFileError(f"{path} is a safetensors file, but not one from dk.save.")
-            if metadata.get("format_version") != str(FORMAT_VERSION):
-                raise ModelFileError(
-                    f"{path} has format version {metadata.get('format_version')}, and this "
-                    f"deepkernel reads version {FORMAT_VERSION}. Upgrade deepkernel."
-                )
-            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    except safetensors.SafetensorError as error:
-        raise ModelFileError(f"{path} is damaged or not a model file ({error}).") from error
+    with open(path, "rb") as start:
+        _require_small_header(path, start.read(8))
+    with safetensors.safe_open(os.fspath(path), "numpy") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != "deepkernel":
+            raise ModelFileError(f"{path} is a safetensors file, but not one from dk.save.")
+        if metadata.get("format_version") != str(FORMAT_VERSION):
+            raise ModelFileError(
+                f"{path} has format version {metadata.get('format_version')}, and this "
+                f"deepkernel reads version {FORMAT_VERSION}. Upgrade deepkernel."
+            )
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     structure = metadata.get("structure", "")
     if metadata.get("sha256") != _digest(structure, tensors):
         raise ModelFileError(f"{path} has changed since it was saved. Restore it from a copy.")
-    return json.loads(structure), tensors
+    description = json.loads(structure)
+    _require_shallow(path, description)
+    return description, tensors
+
+
+def _require_small_header(path: Any, first_bytes: bytes) -> None:
+    if (size := int.from_bytes(first_bytes, "little")) > MAX_HEADER_BYTES:
+        raise ModelFileError(
+            f"{path} is damaged, not a model file, or has too many parts: its header takes "
+            f"{size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}."
+        )
+
+
+def _require_shallow(path: Any, description: Any) -> None:
+    level = [description]
+    for _ in range(MAX_DEPTH):
+        containers = (node for node in level if isinstance(node, dict | list))
+        level = [
+            x for node in containers for x in (node.values() if isinstance(node, dict) else node)
+        ]
+    if level:
+        raise ModelFileError(f"The structure in {path} is nested over {MAX_DEPTH} levels deep.")
 
 
 def _digest(structure: str, tensors: dict[str, np.ndarray]) -> str:

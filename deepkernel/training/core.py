@@ -8,21 +8,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
-from ..checks import (
-    as_samples,
-    host_samples,
-    is_traced,
-    require_count,
-    require_key,
-    require_paired,
-    require_type,
-)
+from .. import devices
+from ..checks import require_count, require_key, require_type
+from ..gp.base import ClosedFormModel
 from ..objective import Objective
 from ..parameters import partition
-from ..sampling import shuffled_indices
+from .batches import Resident, Rows, Window
 
 History = dict[str, Array]
 
@@ -93,15 +89,15 @@ def run(
     the history is NaN.
     """
     require_count(steps, "steps")
-    data = checked_data(X, y, batch_size)
+    data = Rows.checked(X, y).resident(batch_size)
     objective = checked_objective(objective, state.params)
-    return advance(state, data, objective, optimizer, batch_size, steps, state.step + steps)
+    return advance(state, data, objective, optimizer, steps, state.step + steps)
 
 
 def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     if objective is None:
         return getattr(model, "default_objective", Objective())
-    if hasattr(model, "condition") and isinstance(objective, Objective):
+    if isinstance(model, ClosedFormModel) and isinstance(objective, Objective):
         raise TypeError(
             "A closed-form model fits its training data by itself. Its objectives are "
             "gp.negative_log_marginal_likelihood and gp.leave_one_out_error."
@@ -116,23 +112,6 @@ def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     return objective
 
 
-def checked_data(X: Any, y: Any, batch_size: int | None, prefix: str = "") -> tuple[Array, Array]:
-    """Inputs as floats. Targets keep their kind, since an objective may index with them."""
-    if batch_size is not None:
-        require_count(batch_size, "batch_size")
-    X = as_samples(X, prefix + "X")
-    if not is_traced(y):
-        checked = host_samples(y, prefix + "y")
-        y = (
-            y
-            if jnp.asarray(y).dtype.kind in "biu" and abs(checked).max(initial=0) < 2**24
-            else checked
-        )
-    y = jnp.asarray(y)
-    require_paired(X, y, prefix)
-    return X, y
-
-
 def evaluate(
     objective: Callable[..., Any], model: Any, batch: Any, key: PRNGKeyArray | None
 ) -> tuple[Array, History]:
@@ -145,24 +124,24 @@ def evaluate(
 @eqx.filter_jit
 def advance(
     state: State,
-    data: tuple[Array, Array],
+    data: Resident | Window,
     objective: Callable[..., Any],
     optimizer: optax.GradientTransformation,
-    batch_size: int | None,
     steps: int,
-    until: Int[Array, ""],
+    until: Int[Array, ""] | np.ndarray,
+    mesh: Mesh | None = None,
 ) -> tuple[State, History]:
     """`steps` steps, idle from step `until` on, so that a short last run compiles nothing new."""
-    step = jax.jit(lambda state: _step(state, data, objective, optimizer, batch_size))
-    terms = step.eval_shape(state)[1]
+    step = jax.jit(lambda state: _step(state, data, objective, optimizer))
 
     def idle(state: State) -> tuple[State, History]:
-        return state, jax.tree.map(_blank, terms)
+        return state, jax.tree.map(_blank, step.eval_shape(state)[1])
 
     def step_or_idle(state: State, _: None) -> tuple[State, History]:
         return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state)
 
-    return jax.lax.scan(step_or_idle, state, length=steps)
+    with devices.tracing_on(mesh):
+        return devices.joined(jax.lax.scan(step_or_idle, state, length=steps))
 
 
 def _blank(term: jax.ShapeDtypeStruct) -> Array:
@@ -173,14 +152,12 @@ def _blank(term: jax.ShapeDtypeStruct) -> Array:
 
 def _step(
     state: State,
-    data: tuple[Array, Array],
+    data: Resident | Window,
     objective: Callable[..., Any],
     optimizer: optax.GradientTransformation,
-    batch_size: int | None,
 ) -> tuple[State, History]:
-    batch_key, objective_key = jax.random.split(state.key)
-    batch = _batch(data, batch_size, state.step, batch_key)
-    objective_key = jax.random.fold_in(objective_key, state.step)
+    batch = devices.split_rows(data.at(state.step, state.key))
+    objective_key = jax.random.fold_in(jax.random.split(state.key)[1], state.step)
 
     def value_and_terms(params: PyTree) -> tuple[Array, History]:
         model = dataclasses.replace(state, params=params).model
@@ -210,12 +187,3 @@ def _step(
         diverged=~is_finite,
         _last_good=last_good,
     ), terms
-
-
-def _batch(data: Any, batch_size: int | None, step: Array, key: PRNGKeyArray) -> Any:
-    size = len(data[0])
-    if batch_size is None or batch_size >= size:
-        return data
-    epoch, position = jnp.divmod(step, size // batch_size)
-    rows = shuffled_indices(jax.random.fold_in(key, epoch), size, batch_size, position * batch_size)
-    return jax.tree.map(lambda column: column[rows], data)

@@ -1,30 +1,39 @@
 """`fit`: progress, validation, early stopping, callbacks and errors around the pure core."""
 
+import functools
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
+from .. import devices
 from ..checks import NumericalError, require_count, require_type
-from ..losses import aligned_targets
-from ..models import predict
+from ..gp.base import ClosedFormModel
 from ..objective import Objective
-from .core import State, advance, checked_data, checked_objective, evaluate, init
+from .batches import Feed, Rows
+from .checkpoints import Checkpoint
+from .core import checked_objective, init
+from .dispatch import Dispatcher
 from .log import Log
 from .results import FitResult, Progress, TrainingInterrupted
+from .validation import scorer
+
+_ROWS_FOR_SHAPES = 1024
 
 
 def fit(
     model: Any,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     key: PRNGKeyArray,
     objective: Callable[..., Any] | None = None,
@@ -37,10 +46,14 @@ def fit(
     check_every: int = 50,
     callbacks: Sequence[Callable[[Progress], Any]] = (),
     progress: bool | None = None,
+    mesh: Mesh | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 30.0,
 ) -> FitResult:
     """Train `model` on `(X, y)`. The same key gives the same result.
 
     Args:
+        X, y: Arrays, which may be memory-mapped. Without `y`, an iterable of `(X, y)` batches.
         key: Shuffles the batches and feeds the objective.
         objective: A function of `(model, batch, key=)` that returns a value, or a value and a dict
             of terms. By default the model's `default_objective`, or else mean squared error.
@@ -50,9 +63,12 @@ def fit(
         metric: The score, a function of `(predictions, targets)` where lower is better. By default
             the objective's loss, without regularizers.
         patience: Stop after this many checks without a better score, and return the best model.
-        check_every: Steps per dispatch, and so between checks. It does not change the steps.
+        check_every: Steps between checks. It does not change the steps.
         callbacks: Called with a `Progress` at every check. One that returns True stops the run.
         progress: Whether to show a bar; by default, only on a terminal or in a notebook.
+        mesh: Devices that share each batch's rows. Every process passes the same arguments.
+        checkpoint: A file that keeps the run. If it exists, the run goes on from it.
+        checkpoint_seconds: The least time between two writes of that file.
 
     Raises:
         TrainingDiverged: A step was not finite. Its `result` has the last good model.
@@ -64,54 +80,98 @@ def fit(
         require_count(patience, "patience")
     if validation is None and (patience is not None or metric is not None):
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
-    data = checked_data(X, y, batch_size)
     require_type(callbacks, Sequence, "callbacks", "a list of functions")
     objective = checked_objective(objective, model)
+    check = functools.partial(_check_rows, model, objective)
+    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check)
+    if isinstance(model, ClosedFormModel):
+        _check_closed_form(model, feed, validates=validation is not None)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
-    if isinstance(objective, Objective):
-        objective.check_data(model, *data)
-    elif hasattr(model, "condition"):
-        # Refuse wrong shapes, wrong labels and a lack of memory now.
-        seen = [np.asarray(part)[: batch_size if validation is None else None] for part in data]
-        eqx.filter_eval_shape(lambda: model.condition(*seen))
-    score = None if validation is None else _scorer(validation, data, objective, metric, key)
-    log = Log(init(model, optimizer, key=key), patience)
-    if score is not None and math.isnan(log.validate(score(model))):
-        raise NumericalError("The starting model's validation score is NaN. Check the metric.")
+    score = None if validation is None else scorer(validation, feed.rows, objective, metric, key)
+    start = init(model, optimizer, key=key)
+    log = Log(start, start, patience)
+    if score is not None:
+        log = log.validated(score(model))
+        if math.isnan(log.scores[0]):
+            raise NumericalError("The starting model's validation score is NaN. Check the metric.")
+    dispatcher = Dispatcher(feed, objective, optimizer, min(check_every, steps))
+    file = None
+    if checkpoint is not None:
+        file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation)
+        log = file.resume()
+    hidden = True if jax.process_index() else None if progress is None else not progress
+    with tqdm(total=steps, initial=log.step, unit="step", disable=hidden, leave=False) as bar:
 
-    def advance_to(step: int) -> tuple[State, dict[str, np.ndarray]]:
-        stride, until = min(check_every, steps), jax.device_put(np.int32(step))
-        state, terms = advance(log.state, data, objective, optimizer, batch_size, stride, until)
-        return state, jax.device_get(terms)
+        def show(report: Progress) -> None:
+            bar.set_postfix(report.metrics, refresh=False)
+            bar.update(report.step - bar.n)
 
-    reason, hidden = "finished", None if progress is None else not progress
+        return _train(log, dispatcher, steps, score, [show, *callbacks], file)
+
+
+def _train(
+    log: Log,
+    dispatcher: Dispatcher,
+    steps: int,
+    score: Callable[[Any], float] | None,
+    callbacks: Sequence[Callable[[Progress], Any]],
+    file: Checkpoint | None,
+) -> FitResult:
+    reason = "patience" if log.is_out_of_patience else "finished"
+    checked = log  # as of the last check that ran to its end
     try:
-        with tqdm(total=steps, unit="step", disable=hidden, leave=False) as bar:
-            while log.step < steps and reason == "finished":
-                metrics = log.record(*advance_to(steps))
-                if score is not None:
-                    metrics["validation"] = log.validate(score(log.state.model))
-                bar.set_postfix(metrics, refresh=False)
-                bar.update(log.step - bar.n)
-                report = Progress(log.step, log.state.model, metrics)
-                if any([callback(report) for callback in callbacks]):  # noqa: C419 (all must run)
-                    reason = "callback"
-                elif log.is_out_of_patience:
-                    reason = "patience"
-        # No step has evaluated the last update yet.
-        state, terms = advance_to(log.step + 1)
-        if not np.isfinite(terms["objective"][0]):
-            log.record(state, terms)
-    except KeyboardInterrupt:
-        raise TrainingInterrupted(
-            f"Stopped after step {log.step}.", log.result("interrupted")
-        ) from None
-    except Exception as error:
+        for outcome in dispatcher.outcomes(
+            log.state, log.step if log.is_out_of_patience else steps
+        ):
+            log = log.recorded(*outcome)
+            if log.step % dispatcher.check_every and log.step < steps:
+                continue
+            recent = log.history(len(checked.chunks))
+            metrics = {name: float(row.mean()) for name, row in recent.items()}
+            if score is not None:
+                log = log.validated(score(log.state.model))
+                metrics["validation"] = log.scores[log.step]
+            report = Progress(log.step, log.state.model, metrics)
+            if any([callback(report) for callback in callbacks]):  # noqa: C419 (all must run)
+                reason = "callback"
+            elif log.is_out_of_patience:
+                reason = "patience"
+            if reason != "finished" or log.step == steps:
+                state, terms = dispatcher.one_more(log.state)  # none has tried the last update
+                if not np.isfinite(terms["objective"][0]):
+                    log.recorded(state, terms)
+                if file is not None:
+                    file.write(log)
+                break
+            checked = log
+            if file is not None and file.is_due:
+                file.write(log)
+    except (Exception, KeyboardInterrupt) as error:
+        if file is not None:
+            with suppress(OSError):  # the earlier file is whole, and `result` has the work
+                file.write(checked)
+        if isinstance(error, KeyboardInterrupt):
+            message = f"Stopped after step {log.step}."
+            raise TrainingInterrupted(message, log.result("interrupted")) from None
         if log.step and not hasattr(error, "result"):
             vars(error)["result"] = log.result("error")
             error.add_note(f"This exception's result holds the {log.step} steps taken so far.")
         raise
     return log.result(reason)
+
+
+def _check_rows(model: Any, objective: Any, rows: Rows) -> None:
+    if isinstance(objective, Objective):
+        X, y = rows.take(slice(_ROWS_FOR_SHAPES))
+        objective.check_data(model, X, rows.y if rows.y.size == len(rows.y) else y)
+
+
+def _check_closed_form(model: ClosedFormModel, feed: Feed, validates: bool) -> None:
+    """Refuse wrong shapes, wrong labels and a lack of memory before the first step."""
+    if validates and feed.stream is not None:
+        raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
+    seen = feed.rows.take(slice(None if validates else feed.batch_size))
+    eqx.filter_eval_shape(lambda: model.condition(*map(np.asarray, seen)))
 
 
 def default_optimizer(steps: int, learning_rate: float = 2e-2) -> optax.GradientTransformation:
@@ -123,36 +183,3 @@ def default_optimizer(steps: int, learning_rate: float = 2e-2) -> optax.Gradient
 def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
     """A linear rise over the first 5% of the steps, then a cosine decay to zero."""
     return optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)
-
-
-def _scorer(
-    validation: tuple[Any, Any],
-    data: tuple[Array, Array],
-    objective: Any,
-    metric: Any,
-    key: PRNGKeyArray,
-) -> Callable[[Any], float]:
-    require_type(validation, tuple | list, "validation", "a pair (X, y)")
-    X, y = checked_data(*validation, None, prefix="validation ")
-    if metric is None and isinstance(objective, Objective):
-        metric = objective.loss
-
-    def score(model: Any) -> float:
-        try:
-            if hasattr(model, "condition"):  # a closed-form model predicts once it has seen data
-                posterior = model.condition(*data)
-                if metric is None:
-                    return float(posterior.loss(X, y))
-                is_classifier = hasattr(posterior, "predict_proba")  # a metric takes logits
-                outputs = (
-                    jnp.log(posterior.predict_proba(X)) if is_classifier else posterior.predict(X)
-                )
-            elif metric is None:
-                return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
-            else:
-                outputs = predict(model, X)
-            return float(metric(outputs, aligned_targets(outputs, y)))
-        except NumericalError:
-            return math.nan  # if the model is at fault, the next step says so and keeps the work
-
-    return score

@@ -1,6 +1,8 @@
 """The host's record of a run."""
 
 import math
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import jax
 import numpy as np
@@ -9,11 +11,15 @@ from .core import State
 from .results import FitResult, TrainingDiverged
 
 
+@dataclass(frozen=True)
 class Log:
-    def __init__(self, state: State, patience: int | None) -> None:
-        self.state, self.best, self.patience = state, state, patience
-        self.chunks: list[dict[str, np.ndarray]] = []
-        self.scores: dict[int, float] = {}
+    """Immutable, so that Ctrl-C cannot catch it half updated."""
+
+    state: State
+    best: State
+    patience: int | None
+    chunks: tuple[dict[str, np.ndarray], ...] = ()
+    scores: dict[int, float] = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -21,33 +27,35 @@ class Log:
 
     @property
     def is_out_of_patience(self) -> bool:
-        checks_since_best = sum(step > int(self.best.step) for step in self.scores)
-        return self.patience is not None and checks_since_best >= self.patience
+        if self.patience is None:
+            return False
+        best = int(self.best.step)
+        return sum(step > best for step in self.scores) >= self.patience
 
-    def record(self, state: State, terms: dict[str, np.ndarray]) -> dict[str, float]:
-        """Take in one dispatch and return its terms' means, or raise if it diverged."""
+    def recorded(self, state: State, terms: dict[str, np.ndarray]) -> Self:
+        """With one more dispatch, or an error if that diverged."""
         taken = int(state.step) - self.step
-        self.chunks.append({name: row[:taken] for name, row in terms.items()})
-        self.state = state
+        chunk = {name: row[:taken] for name, row in terms.items()}
+        log = replace(self, state=state, chunks=(*self.chunks, chunk))
         if state.diverged:
-            cause = _cause({name: row[taken] for name, row in terms.items()}, self.step)
-            message = f"Training diverged at step {self.step}: {cause}"
-            raise TrainingDiverged(message, self.result("diverged"))
-        return {name: float(row.mean()) for name, row in self.chunks[-1].items()}
+            cause = _cause({name: row[taken] for name, row in terms.items()}, log.step)
+            message = f"Training diverged at step {log.step}: {cause}"
+            raise TrainingDiverged(message, log.result("diverged"))
+        return log
 
-    def validate(self, score: float) -> float:
-        if score < self.scores.get(int(self.best.step), math.inf):
-            self.best = self.state
-        self.scores[self.step] = score
-        return score
+    def validated(self, score: float) -> Self:
+        is_best = score < self.scores.get(int(self.best.step), math.inf)
+        best = self.state if is_best else self.best
+        return replace(self, best=best, scores={**self.scores, self.step: score})
+
+    def history(self, first_chunk: int = 0) -> dict[str, np.ndarray]:
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks[first_chunk:] or [{}])
 
     def result(self, reason: str) -> FitResult:
-        history = jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks or [{}])
         steps, values = np.array(list(self.scores)), np.array(list(self.scores.values()))
         validation = {"step": steps, "value": values} if self.scores else {}
-        use_best = self.patience is not None
-        model = (self.best if use_best else self.state).model
-        return FitResult(model, history, validation, self.state, reason)
+        model = (self.state if self.patience is None else self.best).model
+        return FitResult(model, self.history(), validation, self.state, reason)
 
 
 def _cause(terms: dict[str, np.ndarray], step: int) -> str:

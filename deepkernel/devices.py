@@ -1,0 +1,98 @@
+"""Where work runs: the platform, and rows spread over a mesh of devices."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, PyTree
+
+from .checks import require_type
+
+_ROWS = "deepkernel_rows"
+
+
+def by_platform(*, cpu: Any, accelerator: Any) -> Any:
+    """A tile that fits a CPU's cache would starve a GPU."""
+    return cpu if jax.default_backend() == "cpu" else accelerator
+
+
+def row_mesh(mesh: Mesh | None) -> Mesh | None:
+    """All devices of a user's mesh, whatever its axes, along the one axis that splits rows."""
+    require_type(mesh, Mesh | None, "mesh", 'a mesh, such as jax.make_mesh((8,), ("rows",))')
+    return None if mesh is None else Mesh(mesh.devices.ravel(), (_ROWS,), (AxisType.Auto,))
+
+
+def tracing_on(mesh: Mesh | None) -> AbstractContextManager[Any]:
+    """Inside `jit`, the mesh that `split_rows`, `joined` and `on_each_device` act on."""
+    return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+
+
+def _device_count() -> int:
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.size if _ROWS in mesh.auto_axes else 1
+
+
+def split_rows(tree: PyTree[Array]) -> PyTree[Array]:
+    return _constrained(tree, PartitionSpec(_ROWS))
+
+
+def joined(tree: PyTree[Array]) -> PyTree[Array]:
+    """Whole on every device."""
+    return _constrained(tree, PartitionSpec())
+
+
+def _constrained(tree: PyTree[Array], spec: PartitionSpec) -> PyTree[Array]:
+    return tree if _device_count() == 1 else jax.lax.with_sharding_constraint(tree, spec)
+
+
+def on_each_device(function: Callable[[Any], Any], rows: PyTree[Array]) -> Any:
+    """A row-wise function on each device's own rows. XLA cannot split a loop over them itself."""
+    count, devices = len(jax.tree.leaves(rows)[0]), _device_count()
+    if devices == 1:
+        return function(rows)
+    spec = PartitionSpec(_ROWS)
+    padded = jax.tree.map(lambda column: padded_rows(column, count + -count % devices), rows)
+    results = jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)(padded)
+    return jax.tree.map(lambda column: column[:count], results)
+
+
+def padded_rows(rows: Array, count: int) -> Array:
+    """`rows`, with the first repeated to make up `count`."""
+    spare = count - len(rows)
+    return jnp.concatenate([rows, jnp.repeat(rows[:1], spare, axis=0)]) if spare else rows
+
+
+def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:
+    """Arrays that every process holds alike, as arrays on all devices. JAX checks that they do."""
+    if mesh is None:
+        return tree
+    sharding = NamedSharding(mesh, PartitionSpec())
+
+    def put(leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(put(jax.random.key_data(leaf)), dtype=leaf.dtype)
+        return jax.device_put(np.asarray(leaf), sharding)
+
+    return jax.tree.map(put, tree)
+
+
+def distribute(
+    read: Callable[[slice], np.ndarray], shape: tuple[int, ...], axis: int, mesh: Mesh | None
+) -> Array:
+    """An array that is split along `axis`. A process calls `read` only for its devices' parts."""
+    if mesh is None:
+        return jax.device_put(read(slice(None)))
+    sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
+    return jax.make_array_from_callback(shape, sharding, lambda index: read(index[axis]))  # pyright: ignore
+
+
+def local_copy(tree: PyTree[Array], mesh: Mesh | None) -> PyTree[Array]:
+    """Replicated arrays as ordinary ones, on this process's first device."""
+    return tree if mesh is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)

@@ -1,0 +1,91 @@
+"""The estimators' network, and how it is trained."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from .. import algebras, kernels, regularizers
+from ..layers import LayerSpec
+from ..models import DeepRKHM
+from ..objective import Objective
+from ..training import fit
+from ..training.driver import default_optimizer
+
+SMALL_DATA = 4096  # rows
+_CHECKS = 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The estimators' arguments, with each that was left out chosen from the data's size."""
+
+    depth: int
+    width: int
+    num_centers: int
+    members: int
+    steps: int
+    batch_size: int
+    learning_rate: float
+    norm_weight: float
+    pf_weight: float
+
+    @classmethod
+    def for_size(cls, rows: int, inputs: int, **given: Any) -> Self:
+        if rows < 64:
+            sizes = {"num_centers": 16, "members": 5, "steps": 200, "batch_size": 64}
+        elif rows < 512:
+            sizes = {"num_centers": 32, "members": 5, "steps": 1000, "batch_size": 64}
+        elif rows <= SMALL_DATA:
+            sizes = {"num_centers": 64, "members": 5, "steps": 2000, "batch_size": 128}
+        else:
+            sizes = {"num_centers": 128, "members": 2, "steps": 6000, "batch_size": 256}
+        given = {name: value for name, value in given.items() if value is not None}
+        return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
+
+    def train(self, X: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> list[DeepRKHM]:
+        """A network at evenly spaced steps of its training."""
+        model_key, fit_key = jax.random.split(key)
+        layers, snapshots = self.layers(y.shape[1]), []
+        fit(
+            DeepRKHM.from_data(X, layers, num_centers=self.num_centers, key=model_key),
+            X,
+            y,
+            objective=self.objective(len(X), y.shape[1]),
+            optimizer=_optimizer(self.steps, self.learning_rate),
+            steps=self.steps,
+            batch_size=self.batch_size,
+            check_every=-(-self.steps // _CHECKS),
+            callbacks=[lambda progress: snapshots.append(progress.model)],
+            progress=False,
+            key=fit_key,
+        )
+        return snapshots
+
+    def layers(self, outputs: int) -> list[LayerSpec]:
+        widths = [self.width] * (self.depth - 1) + [outputs]
+        return [LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in widths]
+
+    def objective(self, rows: int, outputs: int) -> Objective:
+        terms: dict[str, Any] = {}
+        if self.norm_weight:
+            weight = self.norm_weight / (2 * rows * outputs)
+            terms["norm"] = regularizers.RKHMNorm(weight, kind="trace", all_layers=True)
+        if self.pf_weight:
+            terms["pf"] = regularizers.PerronFrobenius(self.pf_weight, subsample=64)
+        return Objective(_profiled_likelihood, terms)
+
+
+def _profiled_likelihood(outputs: Array, targets: Array) -> Array:
+    """`log_mse`, with a noise level for each target. The floor stops a rush to fit a constant."""
+    return jnp.log(((outputs - targets) ** 2).mean(axis=0) + 1e-6).mean() / 2
+
+
+@functools.lru_cache(maxsize=32)  # the same optimizer, so that another fit compiles nothing
+def _optimizer(steps: int, learning_rate: float) -> optax.GradientTransformation:
+    return optax.flatten(default_optimizer(steps, learning_rate))

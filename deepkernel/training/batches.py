@@ -1,0 +1,243 @@
+"""The rows that each step trains on, and how they reach the device."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from .. import devices
+from ..checks import (
+    as_inexact,
+    checked_samples,
+    is_traced,
+    require_count,
+    require_paired,
+    working_dtype,
+)
+from ..sampling import shuffled_indices
+
+_WINDOW_BYTES = 2**26
+
+
+class Resident(eqx.Module):
+    """All rows on the device, where each step draws its batch."""
+
+    X: Array
+    y: Array
+    batch_size: int | None = eqx.field(static=True)
+
+    def at(self, step: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        if self.batch_size is None:
+            return self.X, self.y
+        rows = _rows_at(step, key, len(self.X), self.batch_size)
+        return _gathered(self.X, self.y, rows)
+
+
+class Window(eqx.Module):
+    """The batches of the steps from `first` on, stacked."""
+
+    X: Array
+    y: Array
+    first: Int[np.ndarray, ""]
+
+    def at(self, step: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        return _gathered(self.X, self.y, jnp.minimum(step - self.first, len(self.X) - 1))
+
+
+def _gathered(X: Array, y: Array, index: Array) -> tuple[Array, Array]:
+    # Not fused into the step, which then rounds alike wherever its rows came from.
+    return jax.lax.optimization_barrier((X[index], y[index]))
+
+
+def _rows_at(step: Array, key: PRNGKeyArray, size: int, batch_size: int) -> Int[Array, " batch"]:
+    """Each epoch is a new shuffle, less the rows that do not fill a batch."""
+    epoch, position = jnp.divmod(step, size // batch_size)
+    epoch_key = jax.random.fold_in(jax.random.split(key)[0], epoch)
+    return shuffled_indices(epoch_key, size, batch_size, position * batch_size)
+
+
+@eqx.filter_jit
+def _window_rows(first: Array, key: PRNGKeyArray, size: int, batch_size: int, steps: int) -> Array:
+    return jax.vmap(lambda step: _rows_at(step, key, size, batch_size))(first + jnp.arange(steps))
+
+
+class Rows(NamedTuple):
+    """Checked inputs and targets, where and as the caller holds them."""
+
+    X: Any
+    y: Any
+    target_dtype: np.dtype
+
+    @classmethod
+    def checked(cls, X: Any, y: Any, prefix: str = "") -> "Rows":
+        X, y = (
+            jnp.asarray(given) if is_traced(given) else _kept_on_device(given, prefix + name)
+            for given, name in ((X, "X"), (y, "y"))
+        )
+        require_paired(X, y, prefix)
+        # Small integers keep their kind, since an objective may index with them.
+        is_index = y.dtype.kind in "biu" and (
+            is_traced(y) or max(-int(np.asarray(y).min()), int(np.asarray(y).max())) < 2**24
+        )
+        dtype = jax.dtypes.canonicalize_dtype(y.dtype) if is_index else working_dtype(y.dtype)
+        return cls(X, y, dtype)
+
+    def take(self, rows: Any = slice(None)) -> tuple[Any, Any]:
+        """Those rows, in the dtypes to compute in."""
+        X = self.X[rows].astype(working_dtype(self.X.dtype), copy=False)
+        return X, self.y[rows].astype(self.target_dtype, copy=False)
+
+    def resident(self, batch_size: int | None) -> Resident:
+        X, y = self.take()
+        return Resident(as_inexact(X), jnp.asarray(y), _rows_per_step(batch_size, len(X)))
+
+
+def _kept_on_device(given: Any, name: str) -> Any:
+    checked = checked_samples(given, name)
+    return given if isinstance(given, Array) else checked
+
+
+def _rows_per_step(batch_size: int | None, size: int) -> int | None:
+    """None for all of them."""
+    is_whole = batch_size is None or require_count(batch_size, "batch_size") >= size
+    return None if is_whole else batch_size
+
+
+class Feed:
+    """`fit`'s data. `rows` are all of it, or the first batch of an iterable.
+
+    `check` raises if the model cannot train on the rows that it is given.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        batch_size: int | None,
+        mesh: Mesh | None,
+        check: Callable[[Rows], None],
+    ) -> None:
+        self.mesh, self.stream = mesh, None
+        if y is None:
+            stream = _equal_batches(_repeated(X, check), batch_size)
+            self.rows = next(stream)
+            self.stream, self.batch_size = itertools.chain([self.rows], stream), len(self.rows.X)
+        else:
+            self.rows = Rows.checked(X, y)
+            self.batch_size = _rows_per_step(batch_size, len(self.rows.X))
+            check(self.rows)
+        on_host = all(isinstance(part, np.ndarray) for part in (self.rows.X, self.rows.y))
+        self.is_resident = self.stream is None and (self.batch_size is None or not on_host)
+        if mesh is not None and (self.batch_size or 0) % mesh.size:
+            raise ValueError(
+                f"A batch of {self.batch_size} rows cannot be shared by {mesh.size} devices. Make "
+                f"batch_size a multiple of {mesh.size}."
+            )
+
+    def steps_per_window(self, wanted: int) -> int:
+        if self.is_resident:
+            return wanted
+        batch_bytes = sum(part.nbytes for part in self.rows.take(slice(self.batch_size)))
+        return max(1, min(wanted, _WINDOW_BYTES // batch_bytes))
+
+    def windows(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Any]:
+        """What the steps between each two `edges` train on, with room for `length` steps."""
+        if self.is_resident:
+            data = devices.replicate(self.rows.resident(self.batch_size), self.mesh)
+            return itertools.repeat(data, len(edges) - 1)
+        return (
+            self._from_arrays(edges, length, key)
+            if self.stream is None
+            else self._from_stream(edges, length)
+        )
+
+    def first_window(self, steps: int, length: int, key: PRNGKeyArray) -> Any:
+        """What the first `steps` steps train on, without using up an iterable's batches."""
+        if self.stream is None:
+            return next(self.windows([0, steps], length, key))
+        batches = list(itertools.islice(self.stream, steps))
+        self.stream = itertools.chain(batches, self.stream)
+        return self._stacked(batches, length, 0)
+
+    def _from_arrays(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Window]:
+        sizes = len(self.rows.X), self.batch_size, length
+        drawn = (_window_rows(np.array(first, np.int32), key, *sizes) for first in edges)
+        # Drawn a window early, so that the draw does not wait behind the steps on the device.
+        for first, (rows, _) in zip(edges, itertools.pairwise(drawn), strict=False):
+            yield self._window(self.rows, np.asarray(rows), first)
+
+    def _from_stream(self, edges: list[int], length: int) -> Iterator[Window]:
+        assert self.stream is not None
+        stream = itertools.islice(self.stream, edges[0], None)
+        for first, last in itertools.pairwise(edges):
+            yield self._stacked(list(itertools.islice(stream, last - first)), length, first)
+
+    def _stacked(self, batches: list[Rows], length: int, first: int) -> Window:
+        rows = _joined(batches)
+        indices = np.arange(length * len(batches[0].X)).reshape(length, -1) % len(rows.X)
+        return self._window(rows, indices, first)
+
+    def _window(self, rows: Rows, indices: np.ndarray, first: int) -> Window:
+        def stacked(column: np.ndarray, dtype: np.dtype) -> Array:
+            def read(part: slice) -> np.ndarray:
+                return column[indices[:, part]].astype(dtype, copy=False)
+
+            return devices.distribute(read, (*indices.shape, *column.shape[1:]), 1, self.mesh)
+
+        X, y = stacked(rows.X, working_dtype(rows.X.dtype)), stacked(rows.y, rows.target_dtype)
+        return Window(X, y, np.array(first, np.int32))
+
+
+def _equal_batches(batches: Iterator[Rows], batch_size: int | None) -> Iterator[Rows]:
+    """The rows of `batches` in their order, cut into one size, so that one step is compiled."""
+    waiting: list[Rows] = []
+    size = None if batch_size is None else require_count(batch_size, "batch_size")
+    for rows in batches:
+        waiting.append(rows)
+        size = size or len(rows.X)
+        if sum(len(rows.X) for rows in waiting) >= size:
+            X, y, dtype = _joined(waiting)
+            used = len(X) - len(X) % size
+            for start in range(0, used, size):
+                yield Rows(X[start : start + size], y[start : start + size], dtype)
+            waiting = [Rows(X[used:].copy(), y[used:].copy(), dtype)]
+
+
+def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
+    if hasattr(batches, "shape") or not isinstance(batches, Iterable):
+        raise TypeError("fit needs X and y, or one iterable of (X, y) batches.")
+    count, shapes, low, high = 0, None, np.inf, -np.inf
+    while True:
+        before = count
+        for batch in batches:
+            if not isinstance(batch, tuple | list) or len(batch) != 2:
+                raise TypeError(f"Without y, each item must be a pair (X, y); got {batch!r:.80}.")
+            rows = Rows.checked(*map(np.array, batch), prefix=f"Batch {count}'s ")
+            shapes = shapes or (rows.X.shape[1:], rows.y.shape[1:])
+            if (rows.X.shape[1:], rows.y.shape[1:]) != shapes:
+                raise ValueError(
+                    f"Batch {count} has shapes {rows.X.shape} and {rows.y.shape}, but the first "
+                    f"one's samples have shapes {shapes[0]} and {shapes[1]}."
+                )
+            if rows.y.real.min() < low or rows.y.real.max() > high:  # only then is a label new
+                low, high = min(low, rows.y.real.min()), max(high, rows.y.real.max())
+                check(rows)
+            yield rows
+            count += 1
+        if count == before:
+            raise ValueError(
+                f"The iterator ran out after {count} batches. Lower steps, or pass an iterable "
+                "that can start again, such as a list or a data loader."
+            )
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    X, y, dtypes = zip(*parts, strict=True)
+    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
+    return Rows(np.concatenate(X), np.concatenate(y), dtype)

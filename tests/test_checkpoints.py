@@ -1,0 +1,152 @@
+import errno
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from test_cli import CONFIG, folder, train  # noqa: F401 (a fixture)
+from test_training import ADAM, KEY, X, least_squares, y
+
+import deepkernel as dk
+from deepkernel.experiments import trial
+
+OPTIONS = {"objective": least_squares, "optimizer": ADAM, "steps": 60, "batch_size": 7}
+OPTIONS |= {"check_every": 5, "key": KEY}
+
+
+def failing_at(step, error):
+    def callback(progress):
+        if progress.step == step:
+            raise error
+
+    return callback
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError, SystemExit])
+@pytest.mark.parametrize("data", [(X, y), ([(X, y)],)], ids=["arrays", "batches"])
+@pytest.mark.parametrize("patience", [None, 4])
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, error, data, patience):
+    held_out = X, X @ np.linalg.lstsq(X, y)[0] / 3  # best early on
+    options = {**OPTIONS, "validation": held_out, "patience": patience}
+    whole = dk.fit(jnp.zeros(2), *data, **options)
+    # SystemExit stands for a kill: nothing handles it, so only the periodic writes count.
+    options |= {
+        "checkpoint": tmp_path / "run",
+        "checkpoint_seconds": 0 if error is SystemExit else 1e9,
+    }
+    with pytest.raises(error):
+        dk.fit(jnp.zeros(2), *data, callbacks=[failing_at(15, error)], **options)
+    for first_steps in ([15], []):  # the second time, the run is over
+        seen = []
+        again = dk.fit(jnp.zeros(2), *data, callbacks=[seen.append], **options)
+        assert [progress.step for progress in seen[:1]] == first_steps
+        assert again.stop_reason == whole.stop_reason == ("patience" if patience else "finished")
+        assert eqx.tree_equal(
+            *((r.model, r.history, r.validation, r.state.optimizer_state) for r in (again, whole))
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"steps": 70}, "steps"),
+        ({"key": jax.random.key(5)}, "key"),
+        ({"y": -y}, "data set"),
+        ({"optimizer": optax.adam(2e-2)}, "optimizer"),
+        ({"optimizer": optax.sgd(3e-2)}, "optimizer"),
+        ({"model": jnp.ones(2)}, "starting model"),
+        ({"objective": lambda w, batch, key: 2 * least_squares(w, batch, key=key)}, "objective"),
+    ],
+)
+def test_another_run_neither_resumes_nor_overwrites(tmp_path, change, message):
+    options = {"model": jnp.zeros(2), "X": X, "y": y, "checkpoint": tmp_path / "run", **OPTIONS}
+    dk.fit(**options)
+    before = (tmp_path / "run").read_bytes()
+    with pytest.raises(ValueError, match=f"another .*{message}"):
+        dk.fit(**{**options, **change})
+    assert (tmp_path / "run").read_bytes() == before
+
+
+def test_a_full_disk_keeps_the_checkpoint_and_the_work(tmp_path, monkeypatch):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_disk(progress):
+        if progress.step == 20:
+            monkeypatch.setattr("os.fsync", no_space)
+
+    options = {**OPTIONS, "checkpoint": tmp_path / "run", "checkpoint_seconds": 0}
+    with pytest.raises(OSError, match="No space.*run") as caught:
+        dk.fit(jnp.zeros(2), X, y, callbacks=[fill_disk], **options)
+    assert caught.value.result.state.step == 20
+    assert len(dk.load(tmp_path / "run")["history"]["loss"]) == 15
+    assert list(tmp_path.iterdir()) == [tmp_path / "run"]
+
+
+def outcome(out):
+    metrics = json.loads(Path(out, "metrics.json").read_text())
+    runs = [{**run, "seconds": 0} for run in metrics["variants"]["default"]["runs"]]
+    return runs, [dk.load(Path(out, run["model"])) for run in runs]
+
+
+@pytest.mark.usefixtures("folder")
+def test_ctrl_c_and_resume_on_the_command_line(monkeypatch):
+    config = CONFIG + "batch_size = 16\n[report]\ngap_at = [30.0]\n"
+    train(config, "--seeds", 2)
+    Path("out").rename("whole")
+    write = trial.write_json
+
+    def interrupt(path, notes):
+        if "seed1" in path.name and "150" in notes["checks"]:
+            raise KeyboardInterrupt
+        write(path, notes)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trial, "write_json", interrupt)
+        result = train(config, "--seeds", 2)
+    assert (result.exit_code, "--resume" in result.output) == (130, True)
+    assert "holds an earlier run" in train(config).output
+    assert (
+        "training of variant" in train(config.replace("16", "8"), "--seeds", 2, "--resume").output
+    )
+    assert train(config, "--seeds", 2, "--resume").exit_code == 0
+    assert eqx.tree_equal(outcome("out"), outcome("whole"))
+    assert not list(Path("out").rglob("*partial*"))
+
+    record = json.loads(Path("out/run.json").read_text())
+    config = record["configs"]["default"]
+    assert (config["seed"], config["seeds"], config["training"]["optimizer"]) == (0, 2, "adam")
+    assert [start["jax"] for start in record["starts"]] == [jax.__version__] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("folder")
+def test_a_killed_run_resumes_to_the_same_model():
+    config = CONFIG.replace("200", "3000") + "batch_size = 16\ncheck_every = 10\n"
+    Path("run.toml").write_text(config + "checkpoint_seconds = 0\n")
+    command = [sys.executable, "-c", "from deepkernel.cli import app; app()", "train", "run.toml"]
+    subprocess.run([*command, "--out", "whole"], check=True)
+    checkpoint = Path("out/checkpoints/default-seed0.safetensors")
+    for step in (1, 400, 900):
+        with subprocess.Popen([*command, "--out", "out", "--resume"]) as run:
+            while not checkpoint.exists() or dk.load(checkpoint)["last"]["step"][0] < step:
+                assert run.poll() is None
+                time.sleep(0.01)
+            run.send_signal(signal.SIGSTOP)
+            try:
+                assert (
+                    "Another run is writing"
+                    in train(Path("run.toml").read_text(), "--overwrite").output
+                )
+            finally:
+                run.kill()
+    subprocess.run([*command, "--out", "out", "--resume"], check=True)
+    assert eqx.tree_equal(outcome("out"), outcome("whole"))
