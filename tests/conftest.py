@@ -38,3 +38,8 @@ def tolerance(request):
     """Runs a test in both precisions, and gives the relative error to expect."""
     with jax.enable_x64(request.param == "float64"):
         yield 1e-9 if request.param == "float64" else 1e-4
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"

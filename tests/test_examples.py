@@ -36,3 +36,8 @@ def test_nuts_matches_the_posterior_on_a_grid():
     draws = np.log([samples["lengthscale"], samples["noise_variance"]])
     np.testing.assert_allclose((draws.mean(axis=1) - mean) / deviation, 0, atol=0.25)
     np.testing.assert_allclose(draws.std(axis=1), deviation, rtol=0.2)
+
+
+def test_every_example_is_run_here():
+    source = Path(__file__).read_text(encoding="utf-8")
+    assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []

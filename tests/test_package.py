@@ -14,6 +14,7 @@ def scripts(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(scripts, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -32,3 +33,8 @@ assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"sklearn", "matplotlib", "pydantic", "typer"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert page == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")

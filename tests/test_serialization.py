@@ -20,11 +20,6 @@ KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(20, 2))
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.safetensors"
-
-
 def test_every_built_in_part_round_trips_in_complex128(x64, path, rng):
     inputs = normal(rng, 4, 3, 3, is_complex=True)
     scalar = (

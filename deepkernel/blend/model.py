@@ -19,6 +19,8 @@ _CHUNK = 256
 
 
 class Estimates(NamedTuple):
+    """What a member says about some rows."""
+
     means: Any  # (n, k, terms): the network's output, its corrections, the exact layers
     variances: Any  # (n, k, terms) that the squared error may be proportional to
     distances: Any  # (n, corrections), to the nearest training rows

@@ -9,6 +9,8 @@ from sklearn.model_selection import train_test_split
 
 @dataclass(frozen=True)
 class Dataset:
+    """Training and test rows."""
+
     X_train: np.ndarray
     y_train: np.ndarray
     X_test: np.ndarray

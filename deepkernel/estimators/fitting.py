@@ -64,7 +64,6 @@ def _trained(
         for run, rows in zip(runs, held, strict=True)
     ]
     best = int(np.sum(errors, axis=0).argmin())
-    print("best", best, end=" ")
 
     # Three numbers cannot overfit, so these are tuned once, where lengthscales by input are not.
     isotropic = None

@@ -17,4 +17,5 @@ def negative_log_marginal_likelihood(
 def leave_one_out_error(
     model: Any, batch: Any, *, key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
+    """The mean square of the leave-one-out residuals."""
     return model.leave_one_out_error(*batch)

@@ -20,6 +20,8 @@ from ..kernels.lengthscale import per_coordinate
 
 
 class Measure(eqx.Module):
+    """A probability measure that kernels can be integrated against."""
+
     @abc.abstractmethod
     def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Inexact[Array, " n"]:
         """`∫ k(x_i, z) dν(z)` for each sample."""

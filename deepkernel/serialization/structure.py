@@ -43,8 +43,8 @@ def describe(model: Any) -> tuple[Any, dict[str, Any]]:
             return {name: visit(part, f"{path}.{name}".lstrip(".")) for name, part in items}
 
         if isinstance(node, np.generic) or eqx.is_array(node):
-            if path in arrays:
-                raise ValueError(f"Two arrays of this model would both be named {path!r}.")
+            while path in arrays or path == "__metadata__":  # a dict's keys can be anything
+                path += "'"
             arrays[path] = node
             host = not isinstance(node, jax.Array)
             return {
