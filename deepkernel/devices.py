@@ -55,16 +55,13 @@ def on_each_device(function: Callable[[Any], Any], rows: PyTree[Array]) -> Any:
     count, devices = len(jax.tree.leaves(rows)[0]), _device_count()
     if devices == 1:
         return function(rows)
-    spec = PartitionSpec(_ROWS)
-    padded = jax.tree.map(lambda column: padded_rows(column, count + -count % devices), rows)
-    results = jax.shard_map(function, in_specs=spec, out_specs=spec, check_vma=False)(padded)
-    return jax.tree.map(lambda column: column[:count], results)
 
+    def by_device(column: Array) -> Array:
+        padding = jnp.repeat(column[:1], -count % devices, axis=0)
+        return jnp.concatenate([column, padding]).reshape(devices, -1, *column.shape[1:])
 
-def padded_rows(rows: Array, count: int) -> Array:
-    """`rows`, with the first repeated to make up `count`."""
-    spare = count - len(rows)
-    return jnp.concatenate([rows, jnp.repeat(rows[:1], spare, axis=0)]) if spare else rows
+    results = jax.vmap(function)(split_rows(jax.tree.map(by_device, rows)))
+    return jax.tree.map(lambda column: jax.lax.collapse(column, 0, 2)[:count], results)
 
 
 def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:

@@ -54,7 +54,7 @@ from deepkernel import algebras, devices, kernels
 from deepkernel.training import batches, core
 
 X, key, sgd = np.ones((4 * 997, 5)), jax.random.key(0), optax.sgd(0.1)
-layers = [dk.LayerSpec(k, algebras.Diagonal(5)) for k in (kernels.Laplacian(), kernels.RBF())]
+layers = [dk.LayerSpec(k, algebras.Diagonal(5)) for k in (kernels.Matern32(), kernels.RBF())]
 model = dk.DeepRKHM.from_data(X, layers, num_centers=8, key=key)
 mesh = devices.row_mesh(jax.make_mesh((4,), ("rows",)))
 window = batches.Feed([(X, X)], None, None, mesh, lambda rows: None).first_window(1, 1, key)

@@ -19,6 +19,7 @@ from ..training.driver import default_optimizer
 
 SMALL_DATA = 4096  # rows
 _CHECKS = 20
+_AVERAGED = 3
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class Recipe:
         return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
 
     def train(self, X: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> list[DeepRKHM]:
-        """A network at evenly spaced steps of its training."""
+        """A network at evenly spaced steps of its training.
+
+        Before the last, the learning rate is still high, so each is a mean of recent parameters.
+        """
         model_key, fit_key = jax.random.split(key)
         layers, snapshots = self.layers(y.shape[1]), []
         fit(
@@ -65,7 +69,8 @@ class Recipe:
             progress=False,
             key=fit_key,
         )
-        return snapshots
+        recent = (snapshots[max(0, end - _AVERAGED) : end] for end in range(1, len(snapshots)))
+        return [*(jax.tree.map(_mean, *networks) for networks in recent), snapshots[-1]]
 
     def layers(self, outputs: int) -> list[LayerSpec]:
         widths = [self.width] * (self.depth - 1) + [outputs]
@@ -79,6 +84,10 @@ class Recipe:
         if self.pf_weight:
             terms["pf"] = regularizers.PerronFrobenius(self.pf_weight, subsample=64)
         return Objective(_profiled_likelihood, terms)
+
+
+def _mean(*leaves: Array) -> Array:
+    return jax.device_put(np.mean(leaves, axis=0))
 
 
 def _profiled_likelihood(outputs: Array, targets: Array) -> Array:
