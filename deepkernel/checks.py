@@ -75,7 +75,7 @@ def host_samples(values: Any, name: str) -> np.ndarray:
 
 def checked_samples(values: Any, name: str) -> np.ndarray:
     """Samples that survive a cast to the working dtype, not yet cast, so that none is copied."""
-    given = require_numbers(np.asarray(values), name)
+    given = require_numbers(values, name)
     dtype = working_dtype(given.dtype)
     if dtype.itemsize < given.itemsize:
         _require_finite_rows(given, dtype, f"{name}, cast to {dtype},")
@@ -83,8 +83,17 @@ def checked_samples(values: Any, name: str) -> np.ndarray:
     return given
 
 
-def require_numbers(values: np.ndarray, name: str) -> np.ndarray:
-    """`values`, if it holds finite numbers along an axis of samples."""
+def require_unmasked(values: Any, name: str) -> None:
+    """Converting a masked array would bring back what lies under its mask."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        row = np.argwhere(np.atleast_1d(values.mask))[0, 0]
+        raise ValueError(f"{name} has a masked value in row {row}. Drop the row, or fill it in.")
+
+
+def require_numbers(values: Any, name: str) -> np.ndarray:
+    """`values` as an array, if it holds finite numbers along an axis of samples."""
+    require_unmasked(values, name)
+    values = np.asarray(values)
     if values.dtype.kind in "OSUMm":
         raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
@@ -109,9 +118,9 @@ def _require_finite_rows(values: np.ndarray, dtype: np.dtype, name: str) -> None
 
 def working_dtype(dtype: Any) -> np.dtype:
     """The float or complex dtype that JAX computes on such values in."""
-    if not jnp.issubdtype(dtype, jnp.inexact):
+    if not jnp.issubdtype(dtype.type, jnp.inexact):
         return jnp.result_type(float)
-    return jax.dtypes.canonicalize_dtype(np.float32 if dtype.itemsize < 4 else dtype)
+    return jax.dtypes.canonicalize_dtype(np.float32 if dtype.itemsize < 4 else dtype.type)
 
 
 def require_distinct_when_cast(values: np.ndarray, name: str) -> None:

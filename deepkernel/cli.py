@@ -11,7 +11,7 @@ import typer
 from .checks import NumericalError, require_choice
 from .config import read_config
 from .datasets import read_array, read_table, write_predictions
-from .datasets.tables import Decimal, Encoding, Table
+from .datasets.tables import Decimal, Table
 from .experiments import run_experiment
 from .gp.base import ClosedFormModel
 from .serialization import load
@@ -66,8 +66,8 @@ def predict(
     out: Annotated[Path, typer.Option(help="A .csv or .npy file, with one row for each input.")],
     features: Annotated[str, typer.Option(help="The array to read from a .npz file.")] = "X",
     decimal: Annotated[Decimal, typer.Option(help="A text table's decimal mark.")] = ".",
-    encoding: Annotated[Encoding, typer.Option(help="A text table's encoding.")] = "utf-8",
-    skip_rows: Annotated[int | None, typer.Option(min=0, help="Lines above the header.")] = None,
+    encoding: Annotated[str, typer.Option(help="A text table's encoding.")] = "utf-8",
+    skip_rows: Annotated[int, typer.Option(min=0, help="Lines above the header.")] = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Predict with a saved model."""
@@ -96,12 +96,11 @@ def _read_inputs(
     """Columns by name, where both the model and the file have names, and otherwise in order."""
     if path.suffix.lower() in (".npy", ".npz"):
         array = read_array(path, features)
-        is_numbered = columns and all(map(str.isdigit, columns)) and array.ndim == 2
-        if not array.dtype.names and not (is_numbered and array.shape[1] > len(columns or ())):
+        if not array.dtype.names:
             return array
         table = Table.from_array(path, array)
     else:
-        table = read_table(path, **text_options)
+        table = read_table(path, drop_blank_rows=False, **text_options)  # outputs must line up
     return table.numbers(columns or table.names_besides([]))
 
 
@@ -123,7 +122,7 @@ def _print_trial(variant: str, metrics: dict[str, Any]) -> None:
         lines["PF norm"] = metrics["pf_unavailable"]
     if "rkhm_norm" in metrics:
         lines["RKHM norm"] = f"{metrics['rkhm_norm']:.4g}"
-    for key, text in lines.items():
+    for key, text in {"data": metrics["data"], **lines}.items():
         typer.echo(f"  {_words(key):<15} {text}")
 
 

@@ -3,6 +3,7 @@
 Those files are never rewritten. `python tests/format_1.py` adds the ones for a new kind.
 """
 
+import contextlib
 from pathlib import Path
 
 import jax
@@ -148,5 +149,6 @@ if __name__ == "__main__":
             dk.save(path, model)
             np.save(path.with_suffix(".npy"), expected)
     if not (path := FOLDER / "checkpoint.safetensors").exists():
-        checkpointed(path, callbacks=[lambda progress: True])
+        with contextlib.suppress(ZeroDivisionError):
+            checkpointed(path, callbacks=[lambda progress: 0 / (progress.step - 8)])
         np.save(path.with_suffix(".npy"), checkpointed(None).model)

@@ -75,6 +75,21 @@ def test_another_run_neither_resumes_nor_overwrites(tmp_path, change, message):
     assert (tmp_path / "run").read_bytes() == before
 
 
+def test_a_run_that_a_callback_ended_stays_ended_and_knows_its_learning_rate(path):
+    options = {
+        **OPTIONS,
+        "checkpoint": path,
+        "check_every": 1,
+        "callbacks": [lambda p: p.step >= 4],
+    }
+    slow, fast = (optax.adam(optax.linear_schedule(0, rate, 10)) for rate in (0.01, 0.02))
+    for _ in range(2):
+        result = dk.fit(jnp.zeros(2), X, y, **{**options, "optimizer": slow})
+        assert (result.state.step, result.stop_reason) == (4, "callback")
+    with pytest.raises(ValueError, match="optimizer"):
+        dk.fit(jnp.zeros(2), X, y, **{**options, "optimizer": fast})
+
+
 def test_a_full_disk_keeps_the_checkpoint_and_the_work(tmp_path, monkeypatch):
     def no_space(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -117,6 +132,10 @@ def test_ctrl_c_and_resume_on_the_command_line(monkeypatch):
     assert (
         "training of variant" in train(config.replace("16", "8"), "--seeds", 2, "--resume").output
     )
+    Path("data.npz").rename("kept.npz")
+    np.savez("data.npz", X=np.arange(80), y=np.arange(80))
+    assert "data_digest of variant" in train(config, "--seeds", 2, "--resume").output
+    Path("kept.npz").replace("data.npz")
     assert train(config, "--seeds", 2, "--resume").exit_code == 0
     assert eqx.tree_equal(outcome("out"), outcome("whole"))
     assert not list(Path("out").rglob("*partial*"))

@@ -21,7 +21,7 @@ import deepkernel as dk
 from deepkernel.blend import LocalKriging
 from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor, calibration
 
-QUICK = {"depth": 2, "members": 2, "steps": 100}
+QUICK = {"depth": 2, "members": 2, "steps": np.int64(100)}
 NOISE = np.array([0.1, 300.0])
 
 
@@ -74,7 +74,7 @@ def test_pf_norms_are_the_networks(regressor):
 def test_the_classifier_takes_text_labels_and_is_calibrated(rng, tmp_path):
     X = rng.normal(size=(3400, 3))
     chance = special.expit(3 * X[:, 0] - 1)
-    y = np.where(rng.random(3400) < chance, "yes", "no")
+    y = pd.Series(list(np.where(rng.random(3400) < chance, "yes", "no")), dtype=object)
     classifier = DeepRKHMClassifier(**QUICK).fit(jnp.asarray(X[:400]), y[:400])
     assert np.abs(classifier.predict_proba(X[400:])[:, 1] - chance[400:]).mean() < 0.06
     dk.save(tmp_path / "model", classifier)

@@ -49,7 +49,7 @@ LOW_LEVEL = {
     "fit on batches": lambda X, y: deep(X, y, batches=True).predict,
     "patches": patches,
     "pf_norm": lambda X, y: small_model(X).pf_norm,
-    "layer": lambda X, y: small_model(X).layers[0].apply,
+    "layer": lambda X, y: small_model(X, (1,)).layers[0].apply,
     "gram": lambda X, y: lambda Z: kernels.Laplacian(80.0).gram(Z, X),
     "apply": lambda X, y: lambda Z: KERNEL.apply(Z, X, y),
     "ridge": lambda X, y: gp.KernelRidge(KERNEL).condition(X, y).predict,
@@ -81,7 +81,8 @@ def test_bytes_and_column_targets_give_the_same_result(train):
 @everywhere
 def test_a_missing_value_is_refused_with_its_row(train):
     holed = np.where(np.arange(24)[:, None] == 17, np.nan, X)
-    for arguments in [(holed, X), (X, holed)]:
+    masked = np.ma.masked_array(X, np.isnan(holed))
+    for arguments in [(holed, X), (X, holed), (masked, X), (X, masked)]:
         with pytest.raises(ValueError, match="row 17"):
             train(arguments[0], y)(arguments[1])
 

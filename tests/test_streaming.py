@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import reference
 from reference import assert_close, check_derivatives, normal
@@ -32,7 +33,10 @@ def test_mapped_host_and_device_arrays_train_alike(tmp_path, monkeypatch):
     assert_close(fit_line(**options).model, expected.model, 1e-6)
 
     monkeypatch.setattr(batches, "_WINDOW_BYTES", 4 * 7 * 3 * 4)  # four steps, between checks
-    mapped, checks = (on_disk(tmp_path / "X.npy", X), on_disk(tmp_path / "y.npy", y)), []
+    mapped, checks = (
+        (on_disk(tmp_path / "X.npy", X.astype(">f8")), on_disk(tmp_path / "y.npy", y)),
+        [],
+    )
     result = dk.fit(jnp.zeros(2), *mapped, **SGD, **options, callbacks=[checks.append])
     assert_close(result.history["loss"], expected.history["loss"], 1e-6)
     assert [check.step for check in checks] == [6, 12, 18, 20]
@@ -81,12 +85,14 @@ def test_a_loader_may_reuse_its_buffer():
     [
         ([], "ran out after 4 batches"),
         ([(np.full((60, 2), np.nan), y)], "Batch 4's X has the value nan in row 0"),
+        ([(X, np.ma.masked_equal(y, y[5]))], "Batch 4's y has a masked value in row 5"),
+        ([(pd.DataFrame(X, columns=["b", "a"]), y)], "first one's columns"),
         ([(X[:, :1], y)], r"Batch 4 has shapes \(60, 1\)"),
     ],
 )
 def test_a_bad_batch_is_named_and_the_steps_before_it_are_kept(last, message):
     with pytest.raises(ValueError, match=message) as caught:
-        dk.fit(jnp.zeros(2), iter([(X, y)] * 4 + last), steps=9, check_every=2, **SGD)
+        dk.fit(jnp.zeros(2), iter([(X, y)] * 4 + last), steps=9, check_every=3, **SGD)
     assert_close(caught.value.result.model, fit_line(steps=4).model, 1e-6)
 
 
@@ -137,7 +143,7 @@ def test_a_products_gradient_never_stores_the_gram_matrix():
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_conjugate_gradients_solve_the_normal_equations(tolerance, is_complex, rng):
     inputs, noise = normal(rng, 3000, 3), normal(rng, 3000, 3, is_complex=is_complex)
-    targets = (np.sin(inputs) + 0.1 * noise) * [1, 1e-4, 0]
+    targets = (np.sin(inputs) + 0.1 * noise) * [1e20, 1e-20, 0]
     centers = inputs[:40]
     cross = np.exp(-cdist(inputs, centers, "sqeuclidean") / 2)
     expected = cross @ np.linalg.solve(cross.T @ cross + 3 * cross[:40], cross.T @ targets)

@@ -41,9 +41,12 @@ def read(text, name="data.csv", encode="utf-8", **options):
         (CLEAN.replace("\n", "\n\n"), {}),
         (CLEAN.replace("\n", "\n,,\n"), {}),
         (CLEAN.replace("size,weight,kind", "Size,WEIGHT,Kind"), {}),
+        (CLEAN.replace("\n", "\r\n", 2), {}),
+        ("in €\n" + CLEAN, {"encode": "cp1252", "encoding": "cp1252", "skip_rows": 1}),
         (SEMICOLONS, {}),
         (SEMICOLONS.replace(".", ","), {"decimal": ","}),
-        ("My measurements\n\n" + CLEAN, {}),
+        ("My measurements\n\n" + CLEAN, {"skip_rows": 2}),
+        ("size;weight;kind\n1,5;2,0;a\n-3,0;400,0;b\n5,0;6,25;a\n7,0;8,0;b\n", {"decimal": ","}),
         ("My measurements,,\n" + CLEAN, {"skip_rows": 1}),
     ],
 )
@@ -67,12 +70,16 @@ def test_a_table_as_people_save_it(text, options):
         ("My measurements,,\n" + CLEAN, {}, "no column 'kind'.*skip_rows"),
         (CLEAN.replace("weight", "size"), {}, "2 columns named 'size'"),
         (CLEAN.replace("size", ""), {}, "Column 1 .* has no name"),
-        (CLEAN.replace("5,6.25,a", "5,a"), {}, "data.csv"),
-        (CLEAN.replace("5,6.25,a", "5,6,25,a"), {}, "data.csv"),
+        (CLEAN.replace("5,6.25,a", "5,a"), {}, "as many cells"),
+        (CLEAN.replace("5,6.25,a", "5,6,25,a"), {}, "as many cells"),
+        (CLEAN + "size,weight,kind,more\n1,2,a,3\n", {}, "as many cells"),
+        ("My measurements\n" + CLEAN, {}, "skip_rows"),
         (CLEAN.partition("\n")[2], {"target": -1}, "Add a header"),
         (CLEAN, {"features": ["size", "kind"]}, "both in"),
         (CLEAN.replace("a", "é"), {"encode": "latin-1"}, "encoding"),
         (CLEAN, {"name": "data.parquet"}, "cannot be read"),
+        (CLEAN.replace("2,a", '2,"a').replace("25,a", '25,a"'), {}, "row 1, has a quoted cell"),
+        (CLEAN, {"features": ["size", "SIZE"]}, "a column of its own"),
         (CLEAN, {"name": "data.xlsx"}, "'.csv'"),
         ("", {}, "needs a header"),
     ],
@@ -93,7 +100,8 @@ def test_parquet_and_npy_keep_every_digit(rng):
     np.save("plain.npy", values)
     np.save("named.npy", np.rec.fromarrays(values.T, names="a,b,y"))
     with duckdb.connect() as database:
-        database.register("arrays", dict(zip("aby", values.T.copy(), strict=True)))
+        columns = dict(zip("aby", values.T.copy(), strict=True))
+        database.register("arrays", {**columns, "__index_level_0__": np.arange(5)})
         database.table("arrays").write_parquet("table.parquet")
     for path, target in [("plain.npy", -1), ("named.npy", "y"), ("table.parquet", "Y")]:
         X, y, _ = File(source="file", path=path, task="regression", target=target)._table()
@@ -118,6 +126,8 @@ def test_predict_matches_columns_by_name_and_keeps_formulas_text():
     written = list(csv.reader(Path("y.csv").read_text().splitlines()))
     assert written == [["prediction"], ["'@A1"], ["'=1+1"], ["-1"]]
 
+    Path("gap.csv").write_text("time,odd\n1,0\n,\n3,1\n")
+    assert "row 2" in run("predict", "out/model.safetensors", "gap.csv", "--out", "z.csv").output
     Path("short.csv").write_text("time,even\n1,2\n")
     result = run("predict", "out/model.safetensors", "short.csv", "--out", "z.csv")
     assert (result.exit_code, "no column 'odd'" in result.output) == (2, True)

@@ -58,9 +58,19 @@ def test_the_key_alone_decides_the_result():
     first, again = (fit_line(steps=20, batch_size=7, check_every=n).model for n in (20, 3))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, fit_line(steps=20, batch_size=7, key=jax.random.key(2)).model)
-    state = fit_line(steps=12, batch_size=7).state
+    on_device = jnp.asarray(X), jnp.asarray(y)  # where `run` keeps its data
     options = {"objective": least_squares, "optimizer": optax.sgd(0.1), "batch_size": 7}
-    np.testing.assert_array_equal(training.run(state, X, y, steps=8, **options)[0].model, first)
+    part, whole = (dk.fit(jnp.zeros(2), *on_device, steps=n, key=KEY, **options) for n in (12, 20))
+    rest = training.run(part.state, *on_device, steps=8, **options)[0]
+    np.testing.assert_array_equal(rest.model, whole.model)
+    assert_close(whole.model, first, 1e-6)
+
+
+def test_numpy_integers_serve_as_counts():
+    counts = {"steps": 6, "batch_size": 7, "check_every": 2}
+    result = fit_line(**{name: np.int64(count) for name, count in counts.items()})
+    np.testing.assert_array_equal(result.model, fit_line(**counts).model)
+    assert len(small_model(X, (1,), num_centers=np.int64(5)).centers) == 5
 
 
 def test_short_last_batches_and_dispatches_trace_once():

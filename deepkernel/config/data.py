@@ -19,7 +19,7 @@ from .. import datasets
 from ..checks import require_numbers
 from ..datasets import Dataset
 from ..datasets.mnist_files import rank_in_class
-from ..datasets.tables import Column, Decimal, Encoding
+from ..datasets.tables import Column, Decimal
 from .section import Section
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -27,7 +27,7 @@ Scaling = Literal["standard", "shared", "none"] | PositiveFloat
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return ((info.context or {}).get("folder", Path()) / path.expanduser()).absolute()
+    return ((info.context or {}).get("folder", Path()) / path.expanduser()).resolve()
 
 
 ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
@@ -56,8 +56,8 @@ class File(_Source):
     target: Column | list[Column] = "y"
     test_fraction: Fraction = 0.25
     decimal: Decimal = "."
-    encoding: Encoding = "utf-8"
-    skip_rows: NonNegativeInt | None = None
+    encoding: str = "utf-8"
+    skip_rows: NonNegativeInt = 0
 
     def load(self, seed: int) -> Dataset:
         X, y, columns = self._arrays() if self.path.suffix.lower() == ".npz" else self._table()
@@ -65,7 +65,8 @@ class File(_Source):
         if is_classification:
             if y.size != len(y):
                 raise ValueError(f"{self.target} must have one label a row; got shape {y.shape}.")
-            labels, counts = np.unique(y := y.ravel(), return_counts=True)
+            y = y.ravel() if y.dtype.kind in "biuf" else y.ravel().astype(str)
+            labels, counts = np.unique(y, return_counts=True)
             if counts.min() < 2:
                 raise ValueError(
                     f"The value {labels[counts.argmin()].item()!r} of {self.target} occurs only "

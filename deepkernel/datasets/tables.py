@@ -1,6 +1,7 @@
 """Users' tables: named columns, read by DuckDB, and cells that are never guessed at."""
 
 import glob
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,12 @@ import numpy as np
 
 Column = str | int
 Decimal = Literal[".", ","]
-Encoding = Literal["utf-8", "utf-16", "latin-1"]
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_HEADER_REMEDY = "If these are not the header's names, set skip_rows to the lines above it."
+_LAYOUT_REMEDY = (
+    "Every row needs as many cells as the header. If there is a title above that, set skip_rows."
+)
+_PANDAS_INDEX = "__index_level_"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Table:
 
     @classmethod
     def from_parquet(cls, path: Path) -> Self:
-        names, cells = _query(path, "read_parquet(?, hive_partitioning = false)")
+        names, cells = _query(path, path, "read_parquet(?, hive_partitioning = false)")
         return cls(path, names, list(cells.T), 1 + np.arange(len(cells)))
 
     @classmethod
@@ -46,19 +49,17 @@ class Table:
         cls,
         path: Path,
         decimal: Decimal = ".",
-        encoding: Encoding = "utf-8",
-        skip_rows: int | None = None,
+        encoding: str = "utf-8",
+        skip_rows: int = 0,
+        drop_blank_rows: bool = True,
     ) -> Self:
-        # The header is read as a row, since DuckDB would rename columns that share a name.
-        options = "header = false, all_varchar = true, comment = '', quote = '\"', escape = '\"'"
-        options += ", hive_partitioning = false, sample_size = -1, encoding = ?"
-        options += "" if skip_rows is None else f", skip = {int(skip_rows)}"
-        _, cells = _query(path, f"read_csv(?, {options})", encoding)
+        """A row of empty cells between others is dropped, or else is a row of missing values."""
+        cells = _text_cells(path, encoding, skip_rows)
         is_filled = cells != ""
         rows = np.flatnonzero(is_filled.any(axis=1))
         if len(rows) < 2:
-            raise ValueError(f"{path} needs a header and at least one row.")
-        if cells.shape[1] == 1:  # here a blank row is a missing value
+            raise ValueError(f"{path} needs a header and at least one row. {_LAYOUT_REMEDY}")
+        if cells.shape[1] == 1 or not drop_blank_rows:
             rows = np.arange(rows[0], rows[-1] + 1)
         header, *_ = cells = cells[rows][:, is_filled.any(axis=0)]
         return cls(path, list(header), list(cells[1:].T), rows[1:] - rows[0], decimal)
@@ -69,11 +70,15 @@ class Table:
 
     def names_besides(self, columns: Sequence[Column]) -> list[str]:
         taken = [self._index(column) for column in columns]
-        names = [name for index, name in enumerate(self.names) if index not in taken]
+        names = [
+            name
+            for index, name in enumerate(self.names)
+            if index not in taken and not name.startswith(_PANDAS_INDEX)
+        ]
         if "" in names:
             raise ValueError(
                 f"Column {self.names.index('') + 1} of {self.path} has no name. Name it, or list "
-                f"the features. The columns are {self._listed}. {_HEADER_REMEDY}"
+                f"the features. The columns are {self._listed}. {_LAYOUT_REMEDY}"
             )
         self._require_header(names)
         return names
@@ -91,7 +96,13 @@ class Table:
         """A matrix of finite numbers."""
         if not columns:
             raise ValueError(f"{self.path} has no column left to use. It has {self._listed}.")
-        return np.stack([self._numbers(self._index(column)) for column in columns], axis=1)
+        indices = list(map(self._index, columns))
+        if len(set(indices)) < len(indices):
+            raise ValueError(
+                f"{self.path} must have a column of its own for each of {list(columns)}. It has "
+                f"{self._listed}."
+            )
+        return np.stack(list(map(self._numbers, indices)), axis=1)
 
     def labels(self, column: Column) -> np.ndarray:
         index = self._index(column)
@@ -106,7 +117,7 @@ class Table:
 
     def _numbers(self, index: int) -> np.ndarray:
         cells = self.columns[index]
-        values = cells if cells.dtype.kind in "biufc" else np.array(list(map(self._number, cells)))
+        values = cells if cells.dtype.kind in "biuf" else np.array(list(map(self._number, cells)))
         other = "." if self.decimal == "," else ","
         self._refuse(
             index,
@@ -148,8 +159,10 @@ class Table:
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns named {column!r}. Rename them.")
         if not found:
+            is_text = self.path.suffix.lower() not in (".npy", ".npz", ".parquet")
+            remedy = _LAYOUT_REMEDY if is_text else "A config may give a position: -1 is the last."
             raise ValueError(
-                f"{self.path} has no column {column!r}. It has {self._listed}. {_HEADER_REMEDY}"
+                f"{self.path} has no column {column!r}. It has {self._listed}. {remedy}"
             )
         return found[0]
 
@@ -158,17 +171,40 @@ class Table:
         return f"{', '.join(map(repr, self.names)):.300}"
 
 
-def _query(path: Path, source: str, *arguments: Any) -> tuple[list[str], np.ndarray]:
-    """The column names, and each cell as stripped text."""
-    name = glob.escape(str(path.resolve(strict=True)))  # neither a pattern nor a URL
+def _text_cells(path: Path, encoding: str, skip_rows: int) -> np.ndarray:
+    # The header is read as a row, since DuckDB would rename columns that share a name. Left to
+    # choose what to skip, it would drop rows of data to make the rest fit.
+    options = "header = false, all_varchar = true, comment = '', quote = '\"', escape = '\"'"
+    options += ", hive_partitioning = false, sample_size = -1, skip = ?"
+    with tempfile.TemporaryDirectory() as folder:
+        plain = Path(folder, "table.csv")
+        try:
+            plain.write_bytes(path.read_text(encoding).encode())  # DuckDB knows few encodings
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(
+                f'{path} is not {encoding} text ({error}). Set encoding, to "cp1252" for a '
+                'Western CSV from Excel or to "utf-16" for its Unicode text.'
+            ) from error
+        cells = _query(path, plain, f"read_csv(?, {options})", skip_rows)[1]
+    for row, line in enumerate(cells):
+        for cell in (cell for cell in line if "\n" in cell):
+            if max(map(cell.count, ",;\t|")) >= len(line) - 1:
+                raise ValueError(
+                    f"{path}, data row {row}, has a quoted cell that seems to swallow other rows: "
+                    f"{cell!r:.80}. Remove the stray quote, or the line breaks in the cell."
+                )
+    return cells
+
+
+def _query(path: Path, file: Path, source: str, *arguments: Any) -> tuple[list[str], np.ndarray]:
+    """The column names, and each cell as stripped text. `file` holds what `path` does."""
+    name = glob.escape(str(file.resolve(strict=True)))  # neither a pattern nor a URL
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
             query = f"SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '') FROM {source}"
             columns = database.execute(query, [name, *arguments]).fetchnumpy()
     except duckdb.Error as error:
-        cause = "\n".join(str(error).split("Possible")[0].strip().splitlines()[:4])
-        raise ValueError(
-            f"{path} cannot be read as a table: {cause}\nEvery row needs the same columns. For "
-            'text that is not UTF-8, set encoding to "utf-16" or "latin-1".'
-        ) from error
+        cause = str(error).splitlines()[0].replace(name, str(path))
+        remedy = "" if file is path else f" {_LAYOUT_REMEDY} Quotes must come in pairs."
+        raise ValueError(f"{path} cannot be read as a table ({cause}).{remedy}") from error
     return list(columns), np.stack(list(columns.values()), axis=1)

@@ -1,4 +1,4 @@
-"""Weights, variances and probabilities, fitted to rows that the estimates never saw."""
+"""Weights, variances and probabilities, fitted to held-out rows."""
 
 import math
 

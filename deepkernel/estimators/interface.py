@@ -11,7 +11,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..blend import Blend, BlendClassifier, BlendRegressor
-from ..checks import require_numbers
+from ..checks import require_numbers, require_unmasked
 from ..models import DeepRKHM, Scaler
 from . import calibration
 from .fitting import Fitted, fit_members
@@ -48,7 +48,7 @@ class _Estimator(BaseEstimator):
 
     @property
     def networks_(self) -> tuple[DeepRKHM, ...]:
-        """The deep RKHMs inside `model_`. They take `model_.inputs.apply(X)`."""
+        """The deep RKHMs inside `model_`. They take `model_.scaled(X)`."""
         check_is_fitted(self)
         return tuple(member.network for member in vars(self)["model_"].model.members)
 
@@ -79,6 +79,8 @@ class _Estimator(BaseEstimator):
         return tuple(getattr(self, "feature_names_in_", ())) or None
 
     def _validated(self, *data: Any, **options: Any) -> Any:
+        for values, name in zip(data, "Xy", strict=False):
+            require_unmasked(values, name)
         checked = validate_data(self, *data, dtype=np.float64, ensure_all_finite=False, **options)
         require_numbers(checked if len(data) == 1 else checked[0], "X")  # it names the row
         return checked
@@ -149,6 +151,11 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has one class, {y[0]}. A classifier needs rows of two or more.")
+        labels = np.array(classes.tolist())
+        if labels.dtype.kind not in "biufU":
+            raise ValueError(
+                f"Labels must be text or numbers, not {classes.dtype}. Use astype(str)."
+            )
         one_hot = np.eye(len(classes))[indices]
         centered = one_hot - one_hot.mean(axis=0)
         fitted = self._fit_members(X, centered / centered.std())
@@ -159,7 +166,7 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         self.model_ = BlendClassifier(
             Blend(fitted.members, np.tile(weights, (len(classes), 1))),
             fitted.inputs,
-            labels=tuple(classes.tolist()),
+            labels=tuple(labels.tolist()),
             columns=self._columns,
             biases=biases,
         )

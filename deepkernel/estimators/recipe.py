@@ -46,7 +46,8 @@ class Recipe:
             sizes = {"num_centers": 64, "members": 5, "steps": 2000, "batch_size": 128}
         else:
             sizes = {"num_centers": 128, "members": 2, "steps": 6000, "batch_size": 256}
-        given = {name: value for name, value in given.items() if value is not None}
+        # As Python numbers: JAX would trace the NumPy ones that a grid search passes.
+        given = {name: np.asarray(x).tolist() for name, x in given.items() if x is not None}
         return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
 
     def train(self, X: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> list[DeepRKHM]:

@@ -1,5 +1,6 @@
 """Every variant and seed of a config, and the folder that reports them."""
 
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from .. import plots
 from ..atomic import replacing
 from ..config import RunConfig
+from ..datasets import Dataset
 from ..training import TrainingDiverged
-from .folder import claimed, resolve, write_json
+from .folder import claimed, write_json
 from .trial import Trial, run_trial, set_up
 
 
@@ -27,14 +29,16 @@ def run_experiment(
     The report is rewritten after each trial. One that diverges is listed under `"failures"`, and
     the others still run.
     """
+    resolved = {}
     for name, config in configs.items():  # a bad config is refused before anything is touched
         try:
-            set_up(config, config.seed)
+            data = set_up(config, config.seed)[0].data
         except ValueError as error:
             raise ValueError(f"Variant {name}: {error}" if len(configs) > 1 else error) from error
+        resolved[name] = {**_as_json(config), "data_digest": _digest(data)}
     trials: dict[str, list[Trial]] = {}
     summary: dict[str, Any] = {"variants": {}, "failures": []}
-    with claimed(folder, configs, resume=resume, overwrite=overwrite):
+    with claimed(folder, resolved, resume=resume, overwrite=overwrite):
         for name, config in configs.items():
             optimizer = config.training.build_optimizer()  # seeds share it, and so a compilation
             for seed in range(config.seed, config.seed + config.seeds):
@@ -56,6 +60,17 @@ def run_experiment(
     return summary
 
 
+def _as_json(config: RunConfig) -> dict[str, Any]:
+    return config.model_dump(mode="json", exclude_none=True, exclude={"variants"})
+
+
+def _digest(data: Dataset) -> str:
+    digest = hashlib.sha256()
+    for array in (data.X_train, data.y_train, data.X_test, data.y_test):
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
 def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) -> dict[str, Any]:
     """Each variant's runs, mean and deviation, with the first variant's means at the top."""
     variants = {}
@@ -65,14 +80,14 @@ def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) ->
         columns = {
             key: np.array([row[key] for row in rows])
             for key in shared
-            if key not in ("seed", "model", "pf_unavailable")
+            if key not in ("seed", "data", "model", "pf_unavailable")
         }
         ddof = min(1, len(rows) - 1)
         variants[name] = {
             "mean": {key: column.mean(axis=0).tolist() for key, column in columns.items()},
             "std": {key: column.std(axis=0, ddof=ddof).tolist() for key, column in columns.items()},
             "runs": rows,
-            "config": resolve(configs[name]),
+            "config": _as_json(configs[name]),
         }
     return {**next(iter(variants.values()))["mean"], "variants": variants}
 

@@ -12,7 +12,6 @@ import filelock
 import jax
 
 from ..atomic import SCRATCH_FILES, replacing
-from ..config import RunConfig
 
 _OUTPUTS = (
     "run.json",
@@ -31,9 +30,9 @@ _PACKAGES = ("deepkernel", "jax", "jaxlib", "equinox", "optax", "numpy", "scikit
 
 @contextmanager
 def claimed(
-    folder: Path, configs: dict[str, RunConfig], *, resume: bool, overwrite: bool
+    folder: Path, resolved: dict[str, Any], *, resume: bool, overwrite: bool
 ) -> Iterator[None]:
-    """Hold `folder` against other processes, and write `run.json`."""
+    """Hold `folder` against other processes, and write each variant's config to `run.json`."""
     if resume and overwrite:
         raise ValueError("--resume keeps the earlier run and --overwrite deletes it. Choose one.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -43,16 +42,15 @@ def claimed(
     except filelock.Timeout:
         raise FileExistsError(f"Another run is writing to {folder}. Use another --out.") from None
     try:
-        _start(folder, configs, resume, overwrite)
+        _start(folder, resolved, resume, overwrite)
         yield
     finally:
         lock.release()
 
 
-def _start(folder: Path, configs: dict[str, RunConfig], resume: bool, overwrite: bool) -> None:
+def _start(folder: Path, resolved: dict[str, Any], resume: bool, overwrite: bool) -> None:
     record = folder / "run.json"
     earlier = [path for pattern in _OUTPUTS for path in folder.glob(pattern)]
-    resolved = {name: resolve(config) for name, config in configs.items()}
     starts = []
     if resume and record.exists():
         saved = json.loads(record.read_text(encoding="utf-8"))
@@ -66,8 +64,9 @@ def _start(folder: Path, configs: dict[str, RunConfig], resume: bool, overwrite:
     else:
         for path in earlier:  # the record first, so that half a run cannot be resumed
             path.unlink()
-    for path in folder.rglob(SCRATCH_FILES):
-        path.unlink()
+    for part in ("", "models/", "checkpoints/"):
+        for path in folder.glob(part + SCRATCH_FILES):
+            path.unlink()
     versions = {name: metadata.version(name) for name in _PACKAGES}
     versions |= {"python": platform.python_version(), "device": jax.devices()[0].device_kind}
     write_json(record, {"configs": resolved, "starts": [*starts, versions]})
@@ -88,12 +87,8 @@ def _require_same_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]
     if changes:
         raise ValueError(
             f"{folder} cannot be resumed, since {changes[0]} differs from its run.json. Restore "
-            "the config and options, or use another --out."
+            "the config, data and options, or use another --out."
         )
-
-
-def resolve(config: RunConfig) -> dict[str, Any]:
-    return config.model_dump(mode="json", exclude_none=True, exclude={"variants"})
 
 
 def write_json(path: Path, content: Any) -> None:

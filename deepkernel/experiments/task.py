@@ -46,6 +46,15 @@ class Task:
     def output_size(self) -> int:
         return self.data.y_train[0].size if self.labels is None else len(self.labels)
 
+    @property
+    def description(self) -> str:
+        """What was read, for a user to check."""
+        data = self.data
+        text = f"{len(data.y_train):,} training and {len(data.y_test):,} test rows"
+        for name, values in (("features", data.columns), ("classes", self.labels)):
+            text += "" if values is None else f"; {name} {', '.join(map(str, values)):.200}"
+        return text
+
     def encoded(self, X: np.ndarray, y: np.ndarray, model: Any) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets for `model`. Classes become one-hot rows, which every loss takes."""
         X = self.inputs.apply(X)
@@ -54,7 +63,7 @@ class Task:
             raise ValueError(
                 f"The model's output has shape {shape}, but the data needs {self.output_size} "
                 f'numbers. End model.layers in {{ type = "diagonal", dim = {self.output_size} }}, '
-                "or add a [model.head]."
+                f"or add a [model.head]. The data has {self.description}."
             )
         if self.targets is not None:
             return X, self.targets.apply(y).reshape(len(y), *shape)

@@ -110,6 +110,7 @@ def _train(
     matched = {f"gap_at_{level:g}": _gap_at(level, _curves(checks)) for level in report.gap_at}
     metrics = {
         "seed": seed,
+        "data": task.description,
         **task.scores(result.model, report.metric),
         **{name: gap for name, gap in matched.items() if gap is not None},
         **norms,

@@ -32,6 +32,8 @@ def ridge_coefficients(
 
     The unknown is `w = L* c`, with `L` the centers' factor. Derivatives are implicit.
     """
+    largest = jax.lax.stop_gradient(jnp.abs(y).max(axis=0, keepdims=True))
+    y = y / jnp.where(largest == 0, 1, largest)  # squares must neither overflow nor vanish
     factor, scale = center_factor(kernel.gram(centers))
     noise = jnp.maximum(noise, rounding_error(len(centers), factor.dtype) * scale)
     precondition = _preconditioner(kernel, X, centers, factor, noise)
@@ -62,7 +64,7 @@ def ridge_coefficients(
         lambda _, start: minimize(lambda both: slopes(both, y), start),
         lambda _, rhs: -linear_solve(lambda x: -slopes(x), solve, rhs),
     )
-    return linalg.solve_upper(factor, weights)
+    return linalg.solve_upper(factor, weights) * jnp.where(largest == 0, 1, largest)
 
 
 def _preconditioner(*arguments: Any) -> Callable[[Array], Array]:

@@ -135,11 +135,12 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
             -2 * (stretch / lengthscale) / lengthscale**2,
         )
         stretch = jnp.where(spread_out, 0, stretch)
-    _, change = jax.jvp(
-        lambda moving: _by_matmul(*_scaled(*eqx.combine(moving, fixed), origin)),
-        (moving,),
-        ((dX, dZ, stretch),),
-    )
+
+    def by_matmul(moving: Any) -> Array:
+        X, Z, lengthscale = eqx.combine(moving, fixed)
+        return _by_matmul(*_scaled(X, Z, lengthscale, origin))
+
+    _, change = jax.jvp(by_matmul, (moving,), ((dX, dZ, stretch),))
     return _squared(*primals), change + by_differences
 
 

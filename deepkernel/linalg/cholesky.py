@@ -42,7 +42,7 @@ def _unwhiten(matrix: Array, factor: Array, weights: Array) -> Array:
 def _(primals: tuple[Array, Array, Array], tangents: Any) -> tuple[Array, Array]:
     matrix, known, weights = primals
     factor = with_derivative(matrix, known)
-    change = 0 if tangents[2] is None else tangents[2]
+    change = jnp.zeros_like(weights) if tangents[2] is None else tangents[2]
     if tangents[0] is not None:
         change -= matmul(_relative_change(factor, tangents[0]), weights)
     return _unwhiten(*primals), solve_upper(factor, change)

@@ -38,8 +38,7 @@ def choose_centers(X: Any, centers: Any, num_centers: int | None, key: PRNGKeyAr
         if num_centers not in (None, len(points)):
             raise ValueError(f"centers= gives {len(points)} centers, so leave num_centers out.")
         return require_sample_shape(points, X.shape[1:], "centers")
-    count = _DEFAULT_CENTERS if num_centers is None else num_centers
-    require_count(count, "num_centers")
+    count = _DEFAULT_CENTERS if num_centers is None else require_count(num_centers, "num_centers")
     rows = eqx.filter_jit(shuffled_indices)(key, len(X), min(count, len(X)))
     if is_traced((X, rows)):
         return as_inexact(X)[rows]

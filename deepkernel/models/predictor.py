@@ -6,7 +6,7 @@ from typing import Any, Self
 import equinox as eqx
 import numpy as np
 
-from ..checks import require_choice, require_numbers
+from ..checks import require_choice, require_numbers, require_type
 from .prediction import predict
 
 SCALINGS = ("shared", "standard", "none")
@@ -42,7 +42,7 @@ class Scaler(eqx.Module):
 
     def apply(self, values: Any) -> np.ndarray:
         """Scale samples along axis 0, given in this scaler's shape, the data's, or as flat rows."""
-        values, shape = require_numbers(np.asarray(values), "X"), self.offset.shape
+        values, shape = require_numbers(values, "X"), self.offset.shape
         if values.shape[1:] not in (shape, self.given_shape, (math.prod(shape),)):
             raise ValueError(
                 f"The model takes an array of shape {('n', *self.given_shape)}, or n flat rows of "
@@ -64,6 +64,12 @@ class Predictor(eqx.Module):
     targets: Scaler | None = None
     labels: tuple[Any, ...] | None = eqx.field(static=True, default=None)
     columns: tuple[str, ...] | None = eqx.field(static=True, default=None)
+
+    def __check_init__(self) -> None:
+        for label in self.labels or ():
+            require_type(
+                label, str | int | float, "A label", "text or a number, which can be saved"
+            )
 
     def scaled(self, X: Any) -> np.ndarray:
         """The inputs for `model`. A data frame's columns are matched by name."""

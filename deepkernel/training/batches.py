@@ -1,8 +1,9 @@
 """The rows that each step trains on, and how they reach the device."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -36,7 +37,7 @@ class Resident(eqx.Module):
         if self.batch_size is None:
             return self.X, self.y
         rows = _rows_at(step, key, len(self.X), self.batch_size)
-        return _gathered(self.X, self.y, rows)
+        return self.X[rows], self.y[rows]
 
 
 class Window(eqx.Module):
@@ -47,12 +48,8 @@ class Window(eqx.Module):
     first: Int[np.ndarray, ""]
 
     def at(self, step: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        return _gathered(self.X, self.y, jnp.minimum(step - self.first, len(self.X) - 1))
-
-
-def _gathered(X: Array, y: Array, index: Array) -> tuple[Array, Array]:
-    # Not fused into the step, which then rounds alike wherever its rows came from.
-    return jax.lax.optimization_barrier((X[index], y[index]))
+        index = jnp.minimum(step - self.first, len(self.X) - 1)
+        return self.X[index], self.y[index]
 
 
 def _rows_at(step: Array, key: PRNGKeyArray, size: int, batch_size: int) -> Int[Array, " batch"]:
@@ -63,7 +60,7 @@ def _rows_at(step: Array, key: PRNGKeyArray, size: int, batch_size: int) -> Int[
 
 
 @eqx.filter_jit
-def _window_rows(first: Array, key: PRNGKeyArray, size: int, batch_size: int, steps: int) -> Array:
+def _window_rows(first: Any, key: PRNGKeyArray, size: int, batch_size: int, steps: int) -> Array:
     return jax.vmap(lambda step: _rows_at(step, key, size, batch_size))(first + jnp.arange(steps))
 
 
@@ -85,7 +82,7 @@ class Rows(NamedTuple):
         is_index = y.dtype.kind in "biu" and (
             is_traced(y) or max(-int(np.asarray(y).min()), int(np.asarray(y).max())) < 2**24
         )
-        dtype = jax.dtypes.canonicalize_dtype(y.dtype) if is_index else working_dtype(y.dtype)
+        dtype = jnp.result_type(y.dtype.type) if is_index else working_dtype(y.dtype)
         return cls(X, y, dtype)
 
     def take(self, rows: Any = slice(None)) -> tuple[Any, Any]:
@@ -105,8 +102,8 @@ def _kept_on_device(given: Any, name: str) -> Any:
 
 def _rows_per_step(batch_size: int | None, size: int) -> int | None:
     """None for all of them."""
-    is_whole = batch_size is None or require_count(batch_size, "batch_size") >= size
-    return None if is_whole else batch_size
+    rows = size if batch_size is None else require_count(batch_size, "batch_size")
+    return rows if rows < size else None
 
 
 class Feed:
@@ -132,8 +129,10 @@ class Feed:
             self.rows = Rows.checked(X, y)
             self.batch_size = _rows_per_step(batch_size, len(self.rows.X))
             check(self.rows)
-        on_host = all(isinstance(part, np.ndarray) for part in (self.rows.X, self.rows.y))
-        self.is_resident = self.stream is None and (self.batch_size is None or not on_host)
+        is_whole = self.batch_size is None or isinstance(self.rows.X, Array)
+        self.is_resident = self.stream is None and is_whole
+        if not self.is_resident:
+            self.rows = self.rows._replace(y=np.asarray(self.rows.y))
         if mesh is not None and (self.batch_size or 0) % mesh.size:
             raise ValueError(
                 f"A batch of {self.batch_size} rows cannot be shared by {mesh.size} devices. Make "
@@ -146,37 +145,45 @@ class Feed:
         batch_bytes = sum(part.nbytes for part in self.rows.take(slice(self.batch_size)))
         return max(1, min(wanted, _WINDOW_BYTES // batch_bytes))
 
-    def windows(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Any]:
-        """What the steps between each two `edges` train on, with room for `length` steps."""
+    def windows(
+        self, edges: list[int], length: int, key: PRNGKeyArray
+    ) -> Iterator[tuple[Any, int]]:
+        """What the steps between each two `edges` train on, with room for `length` steps, and the
+        step at which it ends.
+        """
         if self.is_resident:
             data = devices.replicate(self.rows.resident(self.batch_size), self.mesh)
-            return itertools.repeat(data, len(edges) - 1)
-        return (
-            self._from_arrays(edges, length, key)
-            if self.stream is None
-            else self._from_stream(edges, length)
-        )
-
-    def first_window(self, steps: int, length: int, key: PRNGKeyArray) -> Any:
-        """What the first `steps` steps train on, without using up an iterable's batches."""
+            return ((data, last) for last in edges[1:])
         if self.stream is None:
-            return next(self.windows([0, steps], length, key))
-        batches = list(itertools.islice(self.stream, steps))
-        self.stream = itertools.chain(batches, self.stream)
-        return self._stacked(batches, length, 0)
+            return self._from_arrays(edges, length, key)
+        return self._from_stream(itertools.islice(self.stream, edges[0], None), edges, length)
 
-    def _from_arrays(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Window]:
+    def fork(self, steps: int) -> Self:
+        """A feed of the same batches, for the first `steps` steps."""
+        other = copy.copy(self)
+        if self.stream is not None:
+            batches = list(itertools.islice(self.stream, steps))
+            self.stream, other.stream = itertools.chain(batches, self.stream), iter(batches)
+        return other
+
+    def _from_arrays(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Any]:
+        assert self.batch_size is not None
         sizes = len(self.rows.X), self.batch_size, length
         drawn = (_window_rows(np.array(first, np.int32), key, *sizes) for first in edges)
         # Drawn a window early, so that the draw does not wait behind the steps on the device.
-        for first, (rows, _) in zip(edges, itertools.pairwise(drawn), strict=False):
-            yield self._window(self.rows, np.asarray(rows), first)
+        for (first, rows), (last, _) in itertools.pairwise(zip(edges, drawn, strict=True)):
+            yield self._window(self.rows, np.asarray(rows), first), last
 
-    def _from_stream(self, edges: list[int], length: int) -> Iterator[Window]:
-        assert self.stream is not None
-        stream = itertools.islice(self.stream, edges[0], None)
+    def _from_stream(self, stream: Iterator[Rows], edges: list[int], length: int) -> Iterator[Any]:
         for first, last in itertools.pairwise(edges):
-            yield self._stacked(list(itertools.islice(stream, last - first)), length, first)
+            batches: list[Rows] = []
+            try:
+                batches.extend(itertools.islice(stream, last - first))
+            except Exception:
+                if batches:  # those before the bad one still train
+                    yield self._stacked(batches, length, first), first + len(batches)
+                raise
+            yield self._stacked(batches, length, first), last
 
     def _stacked(self, batches: list[Rows], length: int, first: int) -> Window:
         rows = _joined(batches)
@@ -212,13 +219,20 @@ def _equal_batches(batches: Iterator[Rows], batch_size: int | None) -> Iterator[
 def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
     if hasattr(batches, "shape") or not isinstance(batches, Iterable):
         raise TypeError("fit needs X and y, or one iterable of (X, y) batches.")
-    count, shapes, low, high = 0, None, np.inf, -np.inf
+    count, shapes, names, low, high = 0, None, [], np.inf, -np.inf
     while True:
         before = count
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError(f"Without y, each item must be a pair (X, y); got {batch!r:.80}.")
-            rows = Rows.checked(*map(np.array, batch), prefix=f"Batch {count}'s ")
+            copies = (np.array(part, subok=True) for part in batch)  # a loader may reuse its buffer
+            rows = Rows.checked(*copies, prefix=f"Batch {count}'s ")
+            if count == 0:
+                names = list(getattr(batch[0], "columns", ()))
+            if list(getattr(batch[0], "columns", ())) != names:
+                raise ValueError(
+                    f"Batch {count} must have the first one's columns, in order: {names}."
+                )
             shapes = shapes or (rows.X.shape[1:], rows.y.shape[1:])
             if (rows.X.shape[1:], rows.y.shape[1:]) != shapes:
                 raise ValueError(

@@ -1,6 +1,7 @@
 """A run on disk, from which it goes on as if it had never stopped."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 import time
@@ -12,7 +13,7 @@ import numpy as np
 
 from ..serialization import ModelFileError, load, save
 from .core import State
-from .dispatch import Dispatcher
+from .dispatch import Dispatcher, Outcome
 from .log import Log
 
 _PROBED_STEPS = 3
@@ -37,15 +38,15 @@ class Checkpoint:
         self.path, self.seconds, self.start = Path(path), float(seconds), start
         state, feed = start.state, dispatcher.feed
         self.settings = {
-            "steps": int(steps),
-            "batch_size": feed.batch_size and int(feed.batch_size),
-            "check_every": int(dispatcher.check_every),
-            "patience": start.patience and int(start.patience),
+            "steps": steps,
+            "batch_size": feed.batch_size,
+            "check_every": dispatcher.check_every,
+            "patience": start.patience,
             "key": _digest([jax.random.key_data(state.key)]),
             "data set": _digest([feed.rows.X, feed.rows.y]),
             "validation set": _digest(validation or []),
         }
-        self.first_steps = _summary(state, *dispatcher.first_steps(state, _PROBED_STEPS))
+        self.first_steps = _summary(start, dispatcher.on_trial(state, min(steps, _PROBED_STEPS)))
         self.written_at = time.monotonic()
 
     @property
@@ -61,6 +62,7 @@ class Checkpoint:
                 "best": None if log.patience is None else _arrays(log.best),
                 "history": log.history(),
                 "scores": np.array(list(log.scores.items()), float),
+                "stop_reason": log.stop_reason,
             }
             save(self.path, content)
         self.written_at = time.monotonic()
@@ -88,16 +90,18 @@ class Checkpoint:
         best = state if saved["best"] is None else _restored(start.state, saved["best"])
         scores = {int(step): float(score) for step, score in saved["scores"]}
         chunks = (saved["history"],) if saved["history"] else ()
-        return Log(state, best, start.patience, chunks, scores)
+        return Log(state, best, start.patience, chunks, scores, saved["stop_reason"])
 
 
-def _summary(start: State, after: State, terms: dict[str, np.ndarray]) -> np.ndarray:
+def _summary(start: Log, outcomes: list[Outcome]) -> np.ndarray:
     """How far the parameters moved, and the objective's terms on the way."""
+    log = functools.reduce(lambda log, outcome: log.recorded(*outcome), outcomes, start)
     moves = jax.tree.map(
-        lambda a, b: np.linalg.norm(np.asarray(a) - np.asarray(b)), start.params, after.params
+        lambda a, b: np.linalg.norm(np.asarray(a) - np.asarray(b)),
+        start.state.params,
+        log.state.params,
     )
-    taken = int(after.step)
-    values = [np.abs(terms[name][:taken]).sum() for name in sorted(terms)]
+    values = [np.abs(row).sum() for _, row in sorted(log.history().items())]
     return np.array([np.linalg.norm(jax.tree.leaves(moves)), *values], float)
 
 

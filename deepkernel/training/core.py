@@ -88,7 +88,7 @@ def run(
     of 100. Each epoch is a new shuffle, less the rows that do not fill a batch. After a divergence
     the history is NaN.
     """
-    require_count(steps, "steps")
+    steps = require_count(steps, "steps")
     data = Rows.checked(X, y).resident(batch_size)
     objective = checked_objective(objective, state.params)
     return advance(state, data, objective, optimizer, steps, state.step + steps)
@@ -132,13 +132,14 @@ def advance(
     mesh: Mesh | None = None,
 ) -> tuple[State, History]:
     """`steps` steps, idle from step `until` on, so that a short last run compiles nothing new."""
-    step = jax.jit(lambda state: _step(state, data, objective, optimizer))
+    step = jax.jit(lambda state, batch: _step(state, batch, objective, optimizer))
 
-    def idle(state: State) -> tuple[State, History]:
-        return state, jax.tree.map(_blank, step.eval_shape(state)[1])
+    def idle(state: State, batch: Any) -> tuple[State, History]:
+        return state, jax.tree.map(_blank, step.eval_shape(state, batch)[1])
 
     def step_or_idle(state: State, _: None) -> tuple[State, History]:
-        return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state)
+        batch = devices.split_rows(data.at(state.step, state.key))
+        return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state, batch)
 
     with devices.tracing_on(mesh):
         return devices.joined(jax.lax.scan(step_or_idle, state, length=steps))
@@ -152,11 +153,10 @@ def _blank(term: jax.ShapeDtypeStruct) -> Array:
 
 def _step(
     state: State,
-    data: Resident | Window,
+    batch: tuple[Array, Array],
     objective: Callable[..., Any],
     optimizer: optax.GradientTransformation,
 ) -> tuple[State, History]:
-    batch = devices.split_rows(data.at(state.step, state.key))
     objective_key = jax.random.fold_in(jax.random.split(state.key)[1], state.step)
 
     def value_and_terms(params: PyTree) -> tuple[Array, History]:

@@ -1,5 +1,6 @@
 """Sending steps to the devices, from the host."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -43,28 +44,28 @@ class Dispatcher:
             to_check = self.check_every - step % self.check_every
             edges.append(min(step + min(self.length, to_check), last))
         windows = self.feed.windows(edges, self.length, state.key)
-        state, self._window = devices.replicate(state, self.feed.mesh), next(windows, None)
-        for until in edges[1:]:
+        state, upcoming = devices.replicate(state, self.feed.mesh), next(windows, None)
+        while upcoming is not None:
+            self._window, until = upcoming
             state, terms = self._advance(state, self._window, until=np.array(until, np.int32))
             try:
-                self._window = next(windows, self._window)  # read while the device works
+                upcoming = next(windows, None)  # read while the device works
             except Exception:
                 yield self._fetched(state, terms)  # a bad batch does not cost the steps before it
                 raise
             yield self._fetched(state, terms)
 
-    def first_steps(self, start: State, count: int) -> Outcome:
-        """Up to `count` steps from step 0, on trial."""
-        count = min(count, self.length)
-        return self._once(start, self.feed.first_window(count, self.length, start.key), count)
+    def on_trial(self, start: State, steps: int) -> list[Outcome]:
+        """The first steps, without using up an iterable's batches."""
+        trial = copy.copy(self)
+        trial.feed = self.feed.fork(steps)
+        return list(trial.outcomes(start, steps))
 
     def one_more(self, state: State) -> Outcome:
         """A step on trial, on rows that are at hand."""
-        return self._once(state, self._window, int(state.step) + 1)
-
-    def _once(self, state: State, window: Any, until: int) -> Outcome:
+        until = np.array(int(state.step) + 1, np.int32)
         state = devices.replicate(state, self.feed.mesh)
-        return self._fetched(*self._advance(state, window, until=np.array(until, np.int32)))
+        return self._fetched(*self._advance(state, self._window, until=until))
 
     def _fetched(self, state: State, terms: Any) -> Outcome:
         state, terms = devices.local_copy((state, terms), self.feed.mesh)

@@ -1,5 +1,6 @@
 """`fit`: progress, validation, early stopping, callbacks and errors around the pure core."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -74,10 +75,8 @@ def fit(
         TrainingDiverged: A step was not finite. Its `result` has the last good model.
         TrainingInterrupted: On Ctrl-C. Its `result` has the work so far.
     """
-    require_count(steps, "steps")
-    require_count(check_every, "check_every")
-    if patience is not None:
-        require_count(patience, "patience")
+    steps, check_every = require_count(steps, "steps"), require_count(check_every, "check_every")
+    patience = None if patience is None else require_count(patience, "patience")
     if validation is None and (patience is not None or metric is not None):
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
     require_type(callbacks, Sequence, "callbacks", "a list of functions")
@@ -117,12 +116,11 @@ def _train(
     callbacks: Sequence[Callable[[Progress], Any]],
     file: Checkpoint | None,
 ) -> FitResult:
-    reason = "patience" if log.is_out_of_patience else "finished"
+    if log.stop_reason is not None:
+        return log.result(log.stop_reason)
     checked = log  # as of the last check that ran to its end
     try:
-        for outcome in dispatcher.outcomes(
-            log.state, log.step if log.is_out_of_patience else steps
-        ):
+        for outcome in dispatcher.outcomes(log.state, steps):
             log = log.recorded(*outcome)
             if log.step % dispatcher.check_every and log.step < steps:
                 continue
@@ -132,20 +130,20 @@ def _train(
                 log = log.validated(score(log.state.model))
                 metrics["validation"] = log.scores[log.step]
             report = Progress(log.step, log.state.model, metrics)
-            if any([callback(report) for callback in callbacks]):  # noqa: C419 (all must run)
-                reason = "callback"
-            elif log.is_out_of_patience:
-                reason = "patience"
-            if reason != "finished" or log.step == steps:
+            asked = any([callback(report) for callback in callbacks])  # noqa: C419 (all must run)
+            if asked or log.is_out_of_patience or log.step == steps:
+                reason = (
+                    "callback" if asked else "patience" if log.is_out_of_patience else "finished"
+                )
                 state, terms = dispatcher.one_more(log.state)  # none has tried the last update
                 if not np.isfinite(terms["objective"][0]):
                     log.recorded(state, terms)
-                if file is not None:
-                    file.write(log)
-                break
+                log = dataclasses.replace(log, stop_reason=reason)
             checked = log
-            if file is not None and file.is_due:
+            if file is not None and (file.is_due or log.stop_reason):
                 file.write(log)
+            if log.stop_reason:
+                break
     except (Exception, KeyboardInterrupt) as error:
         if file is not None:
             with suppress(OSError):  # the earlier file is whole, and `result` has the work
@@ -157,7 +155,7 @@ def _train(
             vars(error)["result"] = log.result("error")
             error.add_note(f"This exception's result holds the {log.step} steps taken so far.")
         raise
-    return log.result(reason)
+    return log.result(log.stop_reason or "finished")
 
 
 def _check_rows(model: Any, objective: Any, rows: Rows) -> None:

@@ -20,6 +20,7 @@ class Log:
     patience: int | None
     chunks: tuple[dict[str, np.ndarray], ...] = ()
     scores: dict[int, float] = field(default_factory=dict)
+    stop_reason: str | None = None  # once the run is over
 
     @property
     def step(self) -> int:
