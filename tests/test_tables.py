@@ -38,7 +38,7 @@ def read(text, name="data.csv", encode="utf-8", **options):
         (CLEAN.replace(",", "\t"), {"name": "data.tsv"}),
         (CLEAN.replace(",", " , "), {}),
         (CLEAN.replace("\n", ",\n"), {}),
-        (CLEAN.replace("\n", "\n\n"), {}),
+        (CLEAN.replace("\n", "\n\n  \n"), {}),
         (CLEAN.replace("\n", "\n,,\n"), {}),
         (CLEAN.replace("size,weight,kind", "Size,WEIGHT,Kind"), {}),
         (CLEAN.replace("\n", "\r\n", 2), {}),

@@ -1,6 +1,7 @@
 """Users' tables: named columns, read by DuckDB, and cells that are never guessed at."""
 
 import glob
+import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -179,12 +180,13 @@ def _text_cells(path: Path, encoding: str, skip_rows: int) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         plain = Path(folder, "table.csv")
         try:
-            plain.write_bytes(path.read_text(encoding).encode())  # DuckDB knows few encodings
+            text = path.read_text(encoding)  # DuckDB knows few encodings
         except (UnicodeError, LookupError) as error:
             raise ValueError(
                 f'{path} is not {encoding} text ({error}). Set encoding, to "cp1252" for a '
                 'Western CSV from Excel or to "utf-16" for its Unicode text.'
             ) from error
+        plain.write_bytes(re.sub(r"(?m)^ +$", "", text).encode())
         cells = _query(path, plain, f"read_csv(?, {options})", skip_rows)[1]
     for row, line in enumerate(cells):
         for cell in (cell for cell in line if "\n" in cell):

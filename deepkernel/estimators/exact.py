@@ -61,7 +61,8 @@ def exact_layer(process: gp.GaussianProcess, X: Array, y: Array) -> KernelLayer:
 
 
 def _prior(inputs: int) -> gp.GaussianProcess:
-    return gp.GaussianProcess(kernels.Matern52(np.full(inputs, 2 * math.sqrt(inputs))), 0.2)
+    lengthscale = np.full(inputs, 2 * math.sqrt(inputs))
+    return gp.GaussianProcess(kernels.Matern52(lengthscale), 0.2)  # pyright: ignore
 
 
 class _NegativeLogPosterior(eqx.Module):

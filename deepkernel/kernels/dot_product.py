@@ -1,6 +1,6 @@
 """Kernels of `⟨x, y⟩ = Σ_a x_a conj(y_a)/lengthscale_a²`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import equinox as eqx
 from jaxtyping import Array
@@ -13,9 +13,6 @@ from .lengthscale import LengthscaleKernel
 
 class Linear(LengthscaleKernel):
     """`variance·⟨x, y⟩`."""
-
-    if TYPE_CHECKING:  # type checkers would make up a constructor from the fields
-        __init__ = LengthscaleKernel.__init__
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return _inner_products(X, Z, lengthscale)

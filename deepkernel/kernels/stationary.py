@@ -1,7 +1,7 @@
 """Kernels of `x − y`. In the formulas, `r` is the Euclidean norm of `(x − y)/lengthscale`."""
 
 import abc
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,18 +29,12 @@ class Stationary(LengthscaleKernel):
 class RBF(Stationary):
     """`variance·exp(−r²/2)`."""
 
-    if TYPE_CHECKING:  # type checkers would make up a constructor from the fields
-        __init__ = LengthscaleKernel.__init__
-
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-_nonnegative(separation) / 2)
 
 
 class Matern12(Stationary):
     """`variance·exp(−r)`."""
-
-    if TYPE_CHECKING:
-        __init__ = LengthscaleKernel.__init__
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         # The cusp would turn the matmul form's rounding error into its square root.
@@ -53,18 +47,12 @@ class Matern12(Stationary):
 class Matern32(Stationary):
     """`variance·(1 + √3 r)·exp(−√3 r)`."""
 
-    if TYPE_CHECKING:
-        __init__ = LengthscaleKernel.__init__
-
     def _profile(self, separation: Array) -> Array:
         return matern.three_halves(3 * separation)
 
 
 class Matern52(Stationary):
     """`variance·(1 + √5 r + 5r²/3)·exp(−√5 r)`."""
-
-    if TYPE_CHECKING:
-        __init__ = LengthscaleKernel.__init__
 
     def _profile(self, separation: Array) -> Array:
         return matern.five_halves(5 * separation)
@@ -86,9 +74,6 @@ class RationalQuadratic(Stationary):
 
 class Laplacian(Stationary):
     """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
-
-    if TYPE_CHECKING:
-        __init__ = LengthscaleKernel.__init__
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         if self.lengthscale.size == 1:  # outside the sum, its gradient needs no pass of its own
