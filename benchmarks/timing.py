@@ -38,6 +38,7 @@ def median_seconds(calls, repeats):
     times = [[] for _ in calls]
     for _ in range(1 + repeats):
         for call, record in zip(calls, times, strict=True):
+            time.sleep(0.15)  # until the last call's worker threads have stopped spinning
             start = time.perf_counter()
             jax.block_until_ready(call())
             record.append(time.perf_counter() - start)

@@ -1,5 +1,8 @@
 """Where work runs: the platform, and rows spread over a mesh of devices."""
 
+import functools
+import importlib
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -8,12 +11,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from .checks import require_type
 
 _ROWS = "deepkernel_rows"
+_FEW_CORES = 4
 
 
 def by_platform(*, cpu: Any, accelerator: Any) -> Any:
@@ -93,3 +98,19 @@ def distribute(
 def local_copy(tree: PyTree[Array], mesh: Mesh | None) -> PyTree[Array]:
     """Replicated arrays as ordinary ones, on this process's first device."""
     return tree if mesh is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+
+def undivided_cores() -> AbstractContextManager[Any]:
+    """On a small CPU, keep LAPACK on one thread.
+
+    After each call its own threads spin, on the cores that XLA's threads need next.
+    """
+    if jax.default_backend() != "cpu" or (os.cpu_count() or 1) > _FEW_CORES:
+        return nullcontext()
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> threadpoolctl.ThreadpoolController:
+    importlib.import_module("scipy.linalg")  # JAX's LAPACK, which must be loaded to be found
+    return threadpoolctl.ThreadpoolController()

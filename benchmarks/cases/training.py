@@ -1,6 +1,7 @@
 """Steps, epochs and predictions of a three-layer model."""
 
 import itertools
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -34,15 +35,18 @@ def gradient_error(objective, model, X, y):
     return float64_error(value_and_gradient(model, (X, y)), value_and_gradient, model, (X, y))
 
 
-def steps(batch=1024, centers=512, width=64, count=10):
+def _fit(*arguments, **options):
+    return dk.fit(*arguments, **options, progress=False, key=KEY).model
+
+
+def steps(batch=1024, centers=512, width=64, count=30):
+    """Whole calls of `fit`, which takes one more step than it is asked to, to check the last."""
     model, X, y = problem(16 * batch, width, centers)
-    state, data = dk.training.init(model, ADAM, key=KEY), (jax.device_put(X), jax.device_put(y))
     pf = regularizers.PerronFrobenius(0.01, subsample=64)
     objectives, rows, calls = [dk.Objective(), dk.Objective(regularizers={"pf": pf})], [], []
     for objective in objectives:
         options = {"objective": objective, "optimizer": ADAM, "steps": count, "batch_size": batch}
-        run = jax.jit(lambda state, data, options=options: dk.training.run(state, *data, **options))
-        calls.append(lambda run=run: run(state, data))
+        calls.append(partial(_fit, model, X, y, check_every=count, **options))
         with stopwatch() as row:
             jax.block_until_ready(calls[-1]())
         rows.append(row)
@@ -51,10 +55,10 @@ def steps(batch=1024, centers=512, width=64, count=10):
     if peer := optional_peer("peers.torch_paths"):
         step = peer.training_step(model, X[:batch], y[:batch])
         np.testing.assert_allclose(step(), objectives[0](model, (X[:batch], y[:batch]))[0], 1e-3)
-        calls.append(lambda: [step() for _ in range(count)])
-    plain, penalized, product_seconds, *theirs = median_seconds(calls, 15)
+        calls.append(lambda: [step() for _ in range(count + 1)])
+    plain, penalized, product_seconds, *theirs = median_seconds(calls, 7)
     for row, objective, seconds in zip(rows, objectives, (plain, penalized), strict=True):
-        row |= {"seconds": seconds / count, "operations": operations(batch, centers, width)}
+        row |= {"seconds": seconds / (count + 1), "operations": operations(batch, centers, width)}
         row["matmul_rate"] = product_operations / product_seconds  # under the same noise
         row["error"] = gradient_error(objective, model, X[:batch], y[:batch])
     if theirs:
@@ -74,8 +78,8 @@ def _over_rows(call, X):
 
 def epoch(rows, batch=1024, centers=128, width=16):
     model, X, y = problem(rows, width, centers)
-    options = {"optimizer": ADAM, "steps": rows // batch, "batch_size": batch, "progress": False}
-    row, trained = _over_rows(lambda: dk.fit(model, X, y, key=KEY, **options).model, X)
+    options = {"optimizer": ADAM, "steps": rows // batch, "batch_size": batch}
+    row, trained = _over_rows(lambda: _fit(model, X, y, **options), X)
     row["operations"] = rows // batch * operations(batch, centers, width)
     return row | {"error": gradient_error(dk.Objective(), trained, X[:batch], y[:batch])}
 

@@ -16,6 +16,7 @@ from .. import linalg
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
+_COORDINATES_AT_ONCE = 16  # with 8, XLA's CPU loop is six times slower
 _GRID = 2.0**-7  # within that radius, sums of products of its multiples are exact in float32
 
 
@@ -29,9 +30,28 @@ def weighted_sum(
 ) -> Float[Array, "n m"]:
     """`Σ_a weights_a·term(x − z, *parameters)_a`. No `Z` means `X` itself.
 
-    `term` is even, and acts entry by entry on a `(D, m)` array.
+    `term` is even, and acts entry by entry. Each parameter has shape `(D, 1)`.
     """
-    return _sum_by_rows(term, X, X if Z is None else Z, weights, *parameters)
+    Z, size = X if Z is None else Z, min(X.shape[1], _COORDINATES_AT_ONCE)
+
+    def add(total: Any, block: Any) -> tuple[Array, None]:
+        for x, z, weight, *values in zip(*block, strict=True):  # unrolled, they fuse into one pass
+            total += weight * term(x[:, None] - z[None], *(value[None] for value in values))
+        return total, None
+
+    def in_blocks(array: Array, mode: str = "edge") -> Array:
+        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+        padded = jnp.pad(array, padding, mode)
+        return padded.reshape(len(padded) // size, size, *array.shape[1:])
+
+    blocks = (
+        in_blocks(X.T),
+        in_blocks(Z.T),
+        in_blocks(weights, "constant"),
+        *map(in_blocks, parameters),
+    )
+    zeros = jnp.zeros((len(X), len(Z)), jnp.result_type(X.real, Z.real, weights, *parameters))
+    return jax.lax.scan(add, zeros, blocks)[0]
 
 
 def _sum_by_rows(

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import equinox as eqx
@@ -99,7 +99,9 @@ def fit(
         file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation)
         log = file.resume()
     hidden = True if jax.process_index() else None if progress is None else not progress
-    with tqdm(total=steps, initial=log.step, unit="step", disable=hidden, leave=False) as bar:
+    bar = tqdm(total=steps, initial=log.step, unit="step", disable=hidden, leave=False)
+    # A closed form spends its time in LAPACK, which then gains from its threads.
+    with bar, nullcontext() if isinstance(model, ClosedFormModel) else devices.undivided_cores():
 
         def show(report: Progress) -> None:
             bar.set_postfix(report.metrics, refresh=False)
