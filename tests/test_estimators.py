@@ -123,6 +123,15 @@ def test_intervals_cover_their_share_under_heavy_tails(rng):
 
 
 @pytest.mark.slow
+def test_the_seed_alone_decides_the_fit_also_in_float64(x64):
+    X, _, y = table(40, seed=0)
+    fits = [DeepRKHMRegressor(**QUICK, random_state=seed).fit(X, y) for seed in (0, 0, 1)]
+    first, again, other = (fit.predict(X) for fit in fits)
+    assert fits[0].networks_[1].centers.dtype == np.float64
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
+
+
+@pytest.mark.slow
 def test_in_a_pipeline_and_a_grid_search():
     X, _, y = table(200, seed=0)
     pipeline = make_pipeline(StandardScaler(), DeepRKHMRegressor(**QUICK))

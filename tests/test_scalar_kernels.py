@@ -124,7 +124,7 @@ def test_float32_is_accurate_far_from_the_origin(name, rng):
         assert_close(build().gram(X), expected(reference.wide(X), reference.wide(X)), 1e-5)
 
 
-@pytest.mark.parametrize("offset", [0.0, 6.0, 1e4])
+@pytest.mark.parametrize("offset", [0.0, 6.0, 55.0, 1e4])
 def test_float32_gradients_are_accurate_at_any_spread(offset, rng):
     X = (offset * rng.choice([-1, 0, 1], size=(200, 1)) / 2 + normal(rng, 200, 3)).astype("f")
     weights, scales = normal(rng, 200, 200), np.array([1.0, 2.0, 4.0])

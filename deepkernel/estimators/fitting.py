@@ -57,7 +57,7 @@ def _trained(
 ) -> tuple[Member, ...]:
     keys = jax.random.split(key, len(held))
     kept = [np.delete(np.arange(len(X)), rows) for rows in held]
-    runs = [recipe.train(X[rows], y[rows], key) for rows, key in zip(kept, keys, strict=True)]
+    runs = recipe.train_all([(X[rows], y[rows], key) for rows, key in zip(kept, keys, strict=True)])
     # All stop at one step, since the rows that one member holds out are too few to tell the best.
     errors = [
         [np.mean((outputs_and_views(network, X[rows])[0] - y[rows]) ** 2) for network in run]

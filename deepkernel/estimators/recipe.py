@@ -1,6 +1,10 @@
 """The estimators' network, and how it is trained."""
 
 import functools
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,7 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
-from .. import algebras, kernels, regularizers
+from .. import algebras, devices, kernels, regularizers
 from ..layers import LayerSpec
 from ..models import DeepRKHM
 from ..objective import Objective
@@ -50,7 +54,31 @@ class Recipe:
         given = {name: np.asarray(x).tolist() for name, x in given.items() if x is not None}
         return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
 
-    def train(self, X: np.ndarray, y: np.ndarray, key: PRNGKeyArray) -> list[DeepRKHM]:
+    def train_all(
+        self, jobs: list[tuple[np.ndarray, np.ndarray, PRNGKeyArray]]
+    ) -> list[list[DeepRKHM]]:
+        """`train` on each, side by side: one network's steps are too small to fill two cores."""
+        _optimizer(self.steps, self.learning_rate)  # made before the threads, so they share it
+        stop = threading.Event()
+        x64, device = jax.enable_x64.value, jax.default_device.value  # these are set by thread
+
+        def train(job: Any) -> list[DeepRKHM]:
+            with jax.enable_x64(x64), jax.default_device(device):
+                return self.train(*job, should_stop=stop.is_set)
+
+        with devices.undivided_cores(), ThreadPoolExecutor(os.cpu_count()) as pool:
+            try:
+                return list(pool.map(train, jobs))
+            finally:
+                stop.set()  # after Ctrl-C or an error, the others need not finish
+
+    def train(
+        self,
+        X: np.ndarray,
+        y: np.ndarray,
+        key: PRNGKeyArray,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> list[DeepRKHM]:
         """A network at evenly spaced steps of its training.
 
         Before the last, the learning rate is still high, so each is a mean of recent parameters.
@@ -66,7 +94,7 @@ class Recipe:
             steps=self.steps,
             batch_size=self.batch_size,
             check_every=-(-self.steps // _CHECKS),
-            callbacks=[lambda progress: snapshots.append(progress.model)],
+            callbacks=[lambda progress: snapshots.append(progress.model), lambda _: should_stop()],
             progress=False,
             key=fit_key,
         )

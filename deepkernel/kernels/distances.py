@@ -16,6 +16,7 @@ from .. import linalg
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
+_SLOPE_RADIUS = 1024.0  # a derivative needs fewer digits, and its other form is slow
 _COORDINATES_AT_ONCE = 16  # with 8, XLA's CPU loop is six times slower
 _GRID = 2.0**-7  # within that radius, sums of products of its multiples are exact in float32
 
@@ -129,7 +130,7 @@ def squared(
 def _squared(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> Array:
     x, z = _scaled(X, Z, lengthscale, origin)
     return jax.lax.cond(
-        _is_spread_out(z),
+        _is_spread_out(z, _MATMUL_RADIUS),
         lambda: squared_by_differences(X, Z, lengthscale),
         lambda: _compensated(x) if Z is None else _by_matmul(x, z),
     )
@@ -147,7 +148,7 @@ def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
     dX, dZ, stretch = eqx.filter(tangents[:3], moves)
     by_differences = 0
     if stretch is not None:
-        spread_out = _is_spread_out(_scaled(*primals)[1])
+        spread_out = _is_spread_out(_scaled(*primals)[1], _SLOPE_RADIUS)
         by_differences = jax.lax.cond(
             spread_out,
             lambda weights: _sum_by_rows(linalg.squared_modulus, X, centers, weights),
@@ -175,9 +176,9 @@ def _scaled(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> tup
     return x, x if Z is None else scaled(Z)
 
 
-def _is_spread_out(z: Array) -> Array:
+def _is_spread_out(z: Array, squared_radius: float) -> Array:
     # One choice for a whole `vmap`, which would otherwise run both branches.
-    return eqxi.unvmap_any((z**2).sum(axis=1).max() > _MATMUL_RADIUS)
+    return eqxi.unvmap_any((z**2).sum(axis=1).max() > squared_radius)
 
 
 def _by_matmul(x: Array, z: Array) -> Array:
