@@ -140,6 +140,16 @@ def test_float32_gradients_are_accurate_at_any_spread(offset, rng):
     assert_close(slopes, pulls.sum(axis=0) - pulls.sum(axis=1), 1e-5 + offset * 2.0**-22)
 
 
+def test_the_unrolled_l1_gradient_matches_the_closed_form(rng):
+    X, Z, weights = normal(rng, 150, 35), normal(rng, 70, 35), normal(rng, 150, 70)
+    steps = X[:, None] - Z[None]
+    pulls = (weights * np.exp(-abs(steps).sum(axis=2) / 35))[..., None] * np.sign(steps) / 35
+    total = jax.grad(lambda X, Z: (weights * kernels.Laplacian(35.0).gram(X, Z)).sum(), (0, 1))
+    by_X, by_Z = jax.jit(total)(X, Z)
+    assert_close(by_X, -pulls.sum(axis=1), 1e-5)
+    assert_close(by_Z, pulls.sum(axis=0), 1e-5)
+
+
 def test_a_square_gram_is_accurate_to_its_last_digits(rng):
     X = (np.repeat(normal(rng, 10, 16), 10, axis=0) + 1e-2 * normal(rng, 100, 16)).astype("f")
     assert_close(kernels.RBF().gram(X), sk.RBF()(reference.wide(X)), 3e-7)

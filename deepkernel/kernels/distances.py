@@ -17,7 +17,8 @@ from .. import linalg
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
 _SLOPE_RADIUS = 1024.0  # a derivative needs fewer digits, and its other form is slow
-_COORDINATES_AT_ONCE = 16  # with 8, XLA's CPU loop is six times slower
+_UNROLLED = 16  # with 8, XLA's CPU loop is six times slower
+_WORTH_UNROLLING = 2**18  # differences; below that, compiling costs more than it saves
 _GRID = 2.0**-7  # within that radius, sums of products of its multiples are exact in float32
 
 
@@ -33,7 +34,7 @@ def weighted_sum(
 
     `term` is even, and acts entry by entry. Each parameter has shape `(D, 1)`.
     """
-    Z, size = X if Z is None else Z, min(X.shape[1], _COORDINATES_AT_ONCE)
+    Z, size = X if Z is None else Z, min(X.shape[1], _UNROLLED)
 
     def add(total: Any, block: Any) -> tuple[Array, None]:
         for x, z, weight, *values in zip(*block, strict=True):  # unrolled, they fuse into one pass
@@ -66,8 +67,8 @@ def _sum_by_rows(
 
 @partial(weighted_sum.defjvp, symbolic_zeros=True)
 def _(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """One pass for each argument that moves. Each transposes into a matrix-vector product a row,
-    which is faster than accumulating one argument's gradient over the other's rows.
+    """One pass for each argument that moves. Each transposes into a running sum over groups of the
+    other's rows, which XLA fuses into one loop for each group.
     """
     X, Z, weights, *parameters = primals
     moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
@@ -75,12 +76,18 @@ def _(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, A
     slope = jax.grad(lambda differences: term(differences, *parameters).sum())
 
     def through_rows(rows: Array, change: Array, others: Array) -> Array:
-        columns = others.T
-        return linalg.map_rows(
-            lambda row: linalg.matmul(row[1], slope(row[0][:, None] - columns)).real,
-            (rows, change * weights[None]),
-            others.size,
-        )
+        columns, change = rows.T, (change * weights[None]).T
+        size = _UNROLLED if rows.size * len(others) >= _WORTH_UNROLLING else 1
+        padded = jnp.pad(others, ((0, -len(others) % size), (0, 0)))
+
+        def to_group(group: Array) -> Array:
+            return jnp.stack(
+                [(change * slope(columns - z[:, None])).real.sum(axis=0) for z in group]
+            )
+
+        groups = padded.reshape(len(padded) // size, size, others.shape[1])
+        changes = linalg.map_rows(to_group, groups, size * rows.size)
+        return jax.lax.collapse(changes, 0, 2)[: len(others)].T
 
     value = weighted_sum(term, *primals)
     others = X if Z is None else Z
