@@ -57,11 +57,12 @@ def with_derivative(matrix: Array, factor: Array) -> Array:
 @with_derivative.def_jvp
 def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     factor = with_derivative(*primals)
-    return factor, matmul(factor, adjoint(_relative_change(factor, tangents[0])))
+    whitened = solve_lower(factor, adjoint(solve_lower(factor, tangents[0])))
+    return factor, matmul(factor, jnp.tril(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2)
 
 
 def _relative_change(factor: Array, change: Array) -> Array:
-    """`(L⁻¹ dL)*`, given the change of `L L*`."""
+    """`(L⁻¹ dL)*`, given the change of `L L*`, with no transposed copy between its solves."""
     whitened = jax.lax.linalg.triangular_solve(
         factor, solve_lower(factor, change), lower=True, transpose_a=True, conjugate_a=True
     )

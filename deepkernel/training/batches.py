@@ -82,7 +82,7 @@ class Rows(NamedTuple):
         is_index = y.dtype.kind in "biu" and (
             is_traced(y) or max(-int(np.asarray(y).min()), int(np.asarray(y).max())) < 2**24
         )
-        dtype = jnp.result_type(y.dtype.type) if is_index else working_dtype(y.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(y.dtype.type) if is_index else working_dtype(y.dtype)
         return cls(X, y, dtype)
 
     def take(self, rows: Any = slice(None)) -> tuple[Any, Any]:
