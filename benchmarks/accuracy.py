@@ -25,7 +25,6 @@ METHODS = {
     "DKL, shorter": "peers.gpytorch_models.dkl",
     "exact GP": "peers.gpytorch_models.exact_gp",
     "LightGBM": "peers.point_models.lightgbm",
-    "scikit-learn boosting": "peers.point_models.boosting",
     "MLP": "peers.point_models.mlp",
     "xRFM": "peers.point_models.xrfm",
     "SVGP": "peers.gpytorch_models.svgp",

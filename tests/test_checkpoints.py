@@ -112,6 +112,7 @@ def outcome(out):
     return runs, [dk.load(Path(out, run["model"])) for run in runs]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("folder")
 def test_ctrl_c_and_resume_on_the_command_line(monkeypatch):
     config = CONFIG + "batch_size = 16\n[report]\ngap_at = [30.0]\n"

@@ -71,6 +71,7 @@ def test_pf_norms_are_the_networks(regressor):
     assert_close(regressor.pf_norm_[1], reference.pf_norm(*grams), 1e-2)
 
 
+@pytest.mark.slow
 def test_the_classifier_takes_text_labels_and_is_calibrated(rng, tmp_path):
     X = rng.normal(size=(3400, 3))
     chance = special.expit(3 * X[:, 0] - 1)
@@ -81,6 +82,7 @@ def test_the_classifier_takes_text_labels_and_is_calibrated(rng, tmp_path):
     np.testing.assert_array_equal(dk.load(tmp_path / "model").predict(X), classifier.predict(X))
 
 
+@pytest.mark.slow
 def test_constant_targets_and_inputs(rng):
     X = rng.normal(size=(400, 3))
     mean, std = DeepRKHMRegressor(**QUICK).fit(X, np.full(400, 7.0)).predict(X, True)

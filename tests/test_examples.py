@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 from scipy import stats
 from sklearn.gaussian_process import kernels as sk
 
@@ -16,6 +17,7 @@ def test_heat_flow_overfits_without_regularization(tmp_path):
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_nuts_matches_the_posterior_on_a_grid():
     example = runpy.run_path(str(EXAMPLES / "numpyro_hyperparameters.py"))
     samples, X, y = example["main"](), example["X"], example["y"]

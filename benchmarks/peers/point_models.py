@@ -1,7 +1,6 @@
-"""Peers that predict no deviation. Where one stops early, it holds out a tenth of the rows."""
+"""Peers that predict no deviation. Each holds out a tenth of the rows to stop on."""
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPRegressor
 
@@ -31,11 +30,6 @@ def lightgbm(X, y):
         valid_sets=[lightgbm.Dataset(X_held, y_held)],
         callbacks=[lightgbm.early_stopping(100, verbose=False)],
     )
-    return lambda X: (model.predict(X), None)
-
-
-def boosting(X, y):
-    model = HistGradientBoostingRegressor(max_iter=1000, random_state=0).fit(X, y)
     return lambda X: (model.predict(X), None)
 
 

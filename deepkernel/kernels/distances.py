@@ -53,7 +53,9 @@ def weighted_sum(
         *map(in_blocks, parameters),
     )
     zeros = jnp.zeros((len(X), len(Z)), jnp.result_type(X.real, Z.real, weights, *parameters))
-    return jax.lax.scan(add, zeros, blocks, unroll=size == X.shape[1])[0]
+    if size == X.shape[1]:
+        return add(zeros, [block[0] for block in blocks])[0]
+    return jax.lax.scan(add, zeros, blocks)[0]
 
 
 def _sum_by_rows(
