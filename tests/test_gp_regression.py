@@ -147,7 +147,7 @@ def test_the_sparse_form_keeps_a_small_noise_over_many_rows_in_float32(rng):
         *expected, expected_slopes = jax.device_get(measure())
     for value, target in zip(narrow, expected, strict=True):
         assert_close(value, target, 2e-3)
-    np.testing.assert_allclose(slopes, expected_slopes, atol=0.05)  # nats a sample
+    np.testing.assert_allclose(slopes, expected_slopes, atol=0.01)  # nats a sample
 
 
 def test_a_noise_that_float32_cannot_hold_is_announced(rng):

@@ -33,6 +33,11 @@ def test_lanczos_finds_the_top_eigenvalue_and_a_subgradient(name, is_complex, to
     assert_close(np.sum(np.asarray(gradient) * matrix).real, top, tolerance)
 
 
+def test_lanczos_stays_orthogonal_once_only_rounding_is_left(rng):
+    matrices = [with_eigenvalues(rng, SPECTRA["barely_apart"]) for _ in range(30)]
+    assert_close([value_and_gradient(matrix)[0] for matrix in matrices], np.full(30, 1.01), 1e-4)
+
+
 @pytest.mark.parametrize("size", [4, 110])
 @pytest.mark.parametrize("is_complex", [False, True])
 def test_two_derivatives_of_a_generalized_eigenvalue(size, is_complex, x64, rng):

@@ -1,7 +1,9 @@
 """Conditioning through centers, in memory that does not grow with the samples."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
@@ -32,19 +34,23 @@ class Sparse(Inference):
 
     def __init__(self, prior: Covariance, X: Array, y: Array, noise: Array, centers: Array) -> None:
         self.prior, self.X, self.y, self.centers = prior, X, y, centers
-        factor, scale = center_factor(prior.kernel.gram(centers))
+        system = center_system(prior.kernel.gram(centers))
+        factor, scale = system.factor, jnp.diagonal(system.matrix).real.mean()
         rotation, pilot = _pilot(prior, X, y, noise, centers, factor)
         self.basis = CenterBasis(factor, rotation)
+        explained_by = _explained_variance(system, rotation)
 
         def moments(X: Array, y: Array) -> tuple[Array, ...]:
             features, explained = self._features(X)
             residuals = prior.stacked(y) - self._fitted(features, pilot)
             own = jnp.trace(prior.diagonal_blocks(X), axis1=1, axis2=2).real
+            explained = jax.lax.stop_gradient(jnp.trace(explained, axis1=1, axis2=2).real)
+            moving = explained_by(linalg.adjoint(prior.kernel.gram(X, centers)))
             return (
                 linalg.matmul(features, linalg.adjoint(features)),
                 linalg.einsum("il,lpk->ipk", features, residuals),
                 linalg.squared_modulus(residuals).sum(),
-                (own - jnp.trace(explained, axis1=1, axis2=2).real).sum(),
+                (own - explained).sum() - (moving - jax.lax.stop_gradient(moving)),
             )
 
         second_moment, correlation, squares, self.unexplained = linalg.sum_tiles(
@@ -94,11 +100,28 @@ class Sparse(Inference):
         return self.misfit / noise + self._columns * (log_determinant + penalty)
 
 
-def center_factor(gram: Inexact[Array, "M M"]) -> tuple[Inexact[Array, "M M"], Float[Array, ""]]:
-    """The Cholesky factor of the centers' Gram matrix with its jitter, and its mean diagonal."""
-    eps, scale = float(jnp.finfo(gram.dtype).eps), jnp.diagonal(gram).real.mean()
+def center_system(gram: Inexact[Array, "M M"]) -> CholeskySystem:
+    """The centers' Gram matrix with its jitter."""
+    eps = float(jnp.finfo(gram.dtype).eps)
     least = max(rounding_error(len(gram), gram.dtype), _CENTER_JITTER * eps)
-    return CholeskySystem.of(gram, least * scale).factor, scale
+    return CholeskySystem.of(gram, least * jnp.diagonal(gram).real.mean())
+
+
+def _explained_variance(system: CholeskySystem, rotation: Array) -> Callable[[Array], Array]:
+    """`C ↦ tr C* A⁻¹ C`, for its derivatives. They nearly cancel the prior's and are then divided
+    by the noise, so they are taken along fixed principal axes, where no triangular solve rounds them.
+    """
+    fixed, rotation = jax.lax.stop_gradient((system.factor, rotation))
+    axes = linalg.adjoint(linalg.solve_upper(fixed, linalg.adjoint(rotation)))
+    change = system.matrix - jax.lax.stop_gradient(system.matrix)
+    change = linalg.matmul(linalg.matmul(axes, change), linalg.adjoint(axes))
+    inverse = jnp.linalg.inv(jnp.eye(len(change), dtype=change.dtype) + change)
+
+    def explained(cross: Array) -> Array:
+        features = linalg.matmul(axes, cross)
+        return (features.conj() * linalg.matmul(inverse, features)).real.sum()
+
+    return explained
 
 
 def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p k"]]:

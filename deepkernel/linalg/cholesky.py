@@ -57,8 +57,7 @@ def with_derivative(matrix: Array, factor: Array) -> Array:
 @with_derivative.def_jvp
 def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     factor = with_derivative(*primals)
-    whitened = solve_lower(factor, adjoint(solve_lower(factor, tangents[0])))
-    return factor, matmul(factor, jnp.tril(whitened) - jnp.diag(jnp.diagonal(whitened)) / 2)
+    return factor, matmul(factor, adjoint(_relative_change(factor, tangents[0])))
 
 
 def _relative_change(factor: Array, change: Array) -> Array:

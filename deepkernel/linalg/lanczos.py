@@ -44,12 +44,14 @@ def lanczos(
     def extend(step: Array, state: _Krylov) -> _Krylov:
         vector = apply(state.basis[step])
         column = jnp.zeros(_BASIS + 1, start.dtype)
+        overlap = column
         for _ in range(2):  # one pass loses orthogonality
             overlap = matmul(state.basis.conj(), metric(vector))
             vector, column = vector - matmul(overlap, state.basis), column + overlap
         remainder = length(vector)
         # An invariant subspace (at once, for a multiple of the identity) already holds the answer.
-        exhausted = remainder <= eps * jnp.abs(column).max()
+        # A remainder no larger than the second pass's correction is rounding, and not orthogonal.
+        exhausted = remainder <= eps * jnp.abs(column).max() + 2 * jnp.abs(overlap).sum()
         return state._replace(
             basis=state.basis.at[step + 1].set(jnp.where(exhausted, 0, vector / remainder)),
             projected=state.projected.at[:, step].set(column[:_BASIS]),
