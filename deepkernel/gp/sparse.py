@@ -109,7 +109,7 @@ def center_system(gram: Inexact[Array, "M M"]) -> CholeskySystem:
 
 def _explained_variance(system: CholeskySystem, rotation: Array) -> Callable[[Array], Array]:
     """`C ↦ tr C* A⁻¹ C`, for its derivatives. They nearly cancel the prior's and are then divided
-    by the noise, so they are taken along fixed principal axes, where no triangular solve rounds them.
+    by the noise, so they are taken along fixed principal axes, free of a solve's rounding.
     """
     fixed, rotation = jax.lax.stop_gradient((system.factor, rotation))
     axes = linalg.adjoint(linalg.solve_upper(fixed, linalg.adjoint(rotation)))
