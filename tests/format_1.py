@@ -78,6 +78,32 @@ def checkpointed(path, **options):
     return dk.fit(jnp.zeros(4), X.round(3), y.round(3), checkpoint=path, key=KEY, **options)
 
 
+def interrupt(progress):
+    if progress.step == 40:
+        raise KeyboardInterrupt
+
+
+def trained(model, path, **options):
+    """Under the default optimizer, with validation and patience."""
+    options |= {"steps": 60, "check_every": 20, "validation": (NEW, y[:3]), "patience": 9}
+    return dk.fit(model, X, y, checkpoint=path, key=KEY, **options)
+
+
+def deep_run(path, **options):
+    specs = [dk.LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in (4, 1)]
+    objective = dk.Objective(dk.losses.log_mse, {"norm": regularizers.RKHMNorm(1e-2)})
+    model = dk.DeepRKHM.from_data(X, specs, num_centers=4, key=KEY)
+    return trained(model, path, objective=objective, batch_size=6, **options)
+
+
+def process_run(path, **options):
+    return trained(gp.GaussianProcess.from_data(X, kernels.Matern52()), path, **options)
+
+
+# Each was interrupted at step 40, and its .npy file has the objective of an unbroken run.
+RUNS = {"deep_checkpoint": deep_run, "process_checkpoint": process_run}
+
+
 def predict(model):
     return model.predict(NEW)
 
@@ -152,3 +178,8 @@ if __name__ == "__main__":
         with contextlib.suppress(ZeroDivisionError):
             checkpointed(path, callbacks=[lambda progress: 0 / (progress.step - 8)])
         np.save(path.with_suffix(".npy"), checkpointed(None).model)
+    for name, run in RUNS.items():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            with contextlib.suppress(KeyboardInterrupt):
+                run(path, callbacks=[interrupt])
+            np.save(path.with_suffix(".npy"), run(None).history["objective"])
