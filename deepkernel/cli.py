@@ -11,7 +11,8 @@ import typer
 from .checks import NumericalError, require_choice
 from .config import read_config
 from .datasets import read_array, read_table, write_predictions
-from .datasets.tables import Decimal, Table
+from .datasets.cells import Decimal, Thousands
+from .datasets.tables import Table
 from .experiments import run_experiment
 from .gp.base import ClosedFormModel
 from .serialization import load
@@ -65,7 +66,13 @@ def predict(
     data: Annotated[Path, typer.Argument(help="Inputs: CSV, TSV, Parquet, .npy or .npz.")],
     out: Annotated[Path, typer.Option(help="A .csv or .npy file, with one row for each input.")],
     features: Annotated[str, typer.Option(help="The array to read from a .npz file.")] = "X",
+    separator: Annotated[
+        str | None, typer.Option(help="The character between a text table's cells, or 'tab'.")
+    ] = None,
     decimal: Annotated[Decimal, typer.Option(help="A text table's decimal mark.")] = ".",
+    thousands: Annotated[
+        Thousands | None, typer.Option(help="A text table's thousands separator.")
+    ] = None,
     encoding: Annotated[str, typer.Option(help="A text table's encoding.")] = "utf-8",
     skip_rows: Annotated[int, typer.Option(min=0, help="Lines above the header.")] = 0,
     overwrite: Overwrite = False,
@@ -83,7 +90,13 @@ def predict(
                 f"{model} holds a {type(loaded).__name__}, which does not predict. Pass a model "
                 "from train, a fitted estimator, a DeepRKHM or a posterior, not a checkpoint."
             )
-        text_options = {"decimal": decimal, "encoding": encoding, "skip_rows": skip_rows}
+        text_options = {
+            "separator": separator,
+            "decimal": decimal,
+            "thousands": thousands,
+            "encoding": encoding,
+            "skip_rows": skip_rows,
+        }
         X = _read_inputs(data, getattr(loaded, "columns", None), features, text_options)
         outputs = loaded.predict(X)
         write_predictions(out, np.asarray(outputs))
@@ -100,7 +113,8 @@ def _read_inputs(
             return array
         table = Table.from_array(path, array)
     else:
-        table = read_table(path, drop_blank_rows=False, **text_options)  # outputs must line up
+        # Blank rows stay, since the outputs must line up.
+        table = read_table(path, drop_blank_rows=False, needed=columns or (), **text_options)
     return table.numbers(columns or table.names_besides([]))
 
 

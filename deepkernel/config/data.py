@@ -18,8 +18,9 @@ from pydantic import (
 from .. import datasets
 from ..checks import require_numbers
 from ..datasets import Dataset
+from ..datasets.cells import Decimal, Thousands
 from ..datasets.mnist_files import rank_in_class
-from ..datasets.tables import Column, Decimal
+from ..datasets.tables import Column, Table
 from .section import Section
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
@@ -55,7 +56,9 @@ class File(_Source):
     features: Column | list[Column] | None = None
     target: Column | list[Column] = "y"
     test_fraction: Fraction = 0.25
+    separator: str | None = None
     decimal: Decimal = "."
+    thousands: Thousands | None = None
     encoding: str = "utf-8"
     skip_rows: NonNegativeInt = 0
 
@@ -87,11 +90,19 @@ class File(_Source):
         require_numbers(X, features)
         if self.task == "regression" or y.dtype.kind == "f":
             require_numbers(y, target)
+        else:
+            Table(self.path, [target], [y.ravel()], np.arange(y.size)).labels(target)
         return X, y, None
 
     def _table(self) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
         table = datasets.read_table(
-            self.path, decimal=self.decimal, encoding=self.encoding, skip_rows=self.skip_rows
+            self.path,
+            separator=self.separator,
+            decimal=self.decimal,
+            thousands=self.thousands,
+            encoding=self.encoding,
+            skip_rows=self.skip_rows,
+            needed=_listed(self.target) + _listed(self.features or []),
         )
         targets = table.names_of(_listed(self.target))
         others = table.names_besides(targets) if self.features is None else _listed(self.features)

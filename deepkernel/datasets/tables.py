@@ -1,24 +1,22 @@
 """Users' tables: named columns, read by DuckDB, and cells that are never guessed at."""
 
-import glob
 import re
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Self
 
 import duckdb
 import numpy as np
 
-Column = str | int
-Decimal = Literal[".", ","]
+from .cells import Decimal, Notation, Thousands, missing_labels, readings, two_spellings
+from .delimited import LAYOUT_REMEDY, connect, literal_name, read_cells
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
-_LAYOUT_REMEDY = (
-    "Every row needs as many cells as the header. If there is a title above that, set skip_rows."
-)
-_PANDAS_INDEX = "__index_level_"
+Column = str | int
+
+# What pandas and readr call row names when they write them, or read them back.
+_INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_.*|\.\.\.1", re.IGNORECASE)
+_PLAIN = Notation()
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,8 @@ class Table:
     names: list[str]
     columns: list[np.ndarray]
     row_numbers: np.ndarray  # as messages give them
-    decimal: Decimal = "."
+    lines: np.ndarray | None = None  # where each row starts, in a text file
+    notation: Notation = _PLAIN
 
     @classmethod
     def from_array(cls, path: Path, array: np.ndarray) -> Self:
@@ -42,8 +41,18 @@ class Table:
 
     @classmethod
     def from_parquet(cls, path: Path) -> Self:
-        names, cells = _query(path, path, "read_parquet(?, hive_partitioning = false)")
-        return cls(path, names, list(cells.T), 1 + np.arange(len(cells)))
+        name = literal_name(path)
+        query = """
+            SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '')
+            FROM read_parquet(?, hive_partitioning = false)"""
+        try:
+            with connect() as database:
+                columns = database.execute(query, [name]).fetchnumpy()
+        except duckdb.Error as error:
+            cause = str(error).splitlines()[0].replace(name, str(path))
+            raise ValueError(f"{path} cannot be read as a table ({cause}).") from error
+        cells = np.stack(list(columns.values()))
+        return cls(path, list(columns), list(cells), 1 + np.arange(cells.shape[1]))
 
     @classmethod
     def from_text(
@@ -53,41 +62,65 @@ class Table:
         encoding: str = "utf-8",
         skip_rows: int = 0,
         drop_blank_rows: bool = True,
+        separator: str | None = None,
+        thousands: Thousands | None = None,
+        needed: Sequence[Column] = (),
     ) -> Self:
-        """A row of empty cells between others is dropped, or else is a row of missing values."""
-        cells = _text_cells(path, encoding, skip_rows)
+        """A row of empty cells between others is dropped, or else is a row of missing values.
+
+        With the last column in `needed`, all rows below the header may end in a separator.
+        """
+        notation = Notation(decimal, thousands)
+        cells, lines = read_cells(
+            path,
+            encoding=encoding,
+            skip_rows=skip_rows,
+            separator=separator,
+            numbers_hold_commas="," in (decimal, thousands),
+            needed=needed,
+        )
         is_filled = cells != ""
         rows = np.flatnonzero(is_filled.any(axis=1))
         if len(rows) < 2:
-            raise ValueError(f"{path} needs a header and at least one row. {_LAYOUT_REMEDY}")
+            raise ValueError(f"{path} needs a header and at least one row. {LAYOUT_REMEDY}")
         if cells.shape[1] == 1 or not drop_blank_rows:
             rows = np.arange(rows[0], rows[-1] + 1)
-        header, *_ = cells = cells[rows][:, is_filled.any(axis=0)]
-        return cls(path, list(header), list(cells[1:].T), rows[1:] - rows[0], decimal)
+        cells = cells[rows][:, is_filled.any(axis=0)]
+        header, columns = list(cells[0]), list(cells[1:].T)
+        return cls(path, header, columns, rows[1:] - rows[0], lines[rows[1:]], notation)
 
     def names_of(self, columns: Sequence[Column]) -> list[str]:
         self._require_header([self.names[self._index(c)] for c in columns if isinstance(c, int)])
         return [self.names[self._index(column)] for column in columns]
 
     def names_besides(self, columns: Sequence[Column]) -> list[str]:
+        """The other columns, without row names and empty columns."""
         taken = [self._index(column) for column in columns]
         names = [
             name
             for index, name in enumerate(self.names)
-            if index not in taken and not name.startswith(_PANDAS_INDEX)
+            if index not in taken and not self._is_passed_over(index)
         ]
         if "" in names:
+            unnamed = self.names.index("", self._is_passed_over(0))
             raise ValueError(
-                f"Column {self.names.index('') + 1} of {self.path} has no name. Name it, or list "
-                f"the features. The columns are {self._listed}. {_LAYOUT_REMEDY}"
+                f"Column {unnamed + 1} of {self.path} has no name. Name it, or list the features. "
+                f"The columns are {self._listed}. {LAYOUT_REMEDY}"
             )
         self._require_header(names)
         return names
 
+    def _is_passed_over(self, index: int) -> bool:
+        name, cells = self.names[index], self.columns[index]
+        if index == 0 and not name:
+            # Fractions are measurements that lack a name, not row names.
+            return not (self.notation.numbers(cells.tolist()) % 1 > 0).any()
+        return bool(_INDEX_NAME.fullmatch(name) or (cells.dtype == object and not cells.any()))
+
     def _require_header(self, names: list[str]) -> None:
         """For columns taken by position, where a first row of data could pass for the header."""
         is_numbering = self.names == list(map(str, range(len(self.names))))
-        if names and not is_numbering and all(np.isfinite(self._number(name)) for name in names):
+        if names and not is_numbering and all(map(self.notation.is_value, names)):
             raise ValueError(
                 f"The first row of {self.path} holds numbers. Add a header row or, if it is one, "
                 "list the columns by name."
@@ -109,42 +142,49 @@ class Table:
         index = self._index(column)
         cells = self.columns[index]
         cells = cells.astype(str) if cells.dtype.kind in "OS" else cells
-        self._refuse(
-            index,
-            np.isin(np.char.lower(cells.astype(str)), _MISSING),
-            "which marks a missing label. Drop the row, or rename the class.",
-        )
+        texts = cells.astype(str)
+        distinct = list(dict.fromkeys(texts.tolist()))
+        if missing := missing_labels(distinct, self.notation):
+            raise ValueError(
+                f"{self._describe(index, np.isin(texts, missing))}, which marks a missing label. "
+                "Drop the row, or rename the class."
+            )
+        if cells.dtype.kind == "U" and (pair := two_spellings(distinct, self.notation)):
+            raise ValueError(
+                f"{self._describe(index, texts == pair[1])}, and {self._place(texts == pair[0])}, "
+                f"has the same label spelled {pair[0]!r}. Spell it one way or, if these are two "
+                "classes, rename one."
+            )
         return cells
 
     def _numbers(self, index: int) -> np.ndarray:
         cells = self.columns[index]
-        values = cells if cells.dtype.kind in "biuf" else np.array(list(map(self._number, cells)))
-        other = "." if self.decimal == "," else ","
-        self._refuse(
-            index,
-            ~np.isfinite(values),
-            "where a finite number is needed. Fill in missing values, and encode text as numbers. "
-            f'If the decimal mark is "{other}", set decimal to that. Remove thousands separators.',
-        )
+        is_numeric = cells.dtype.kind in "biuf"
+        values = cells if is_numeric else self.notation.numbers(list(map(str, cells)))
+        if (is_wrong := ~np.isfinite(values)).any():
+            remedy = "Fill in missing values, and encode text as numbers."
+            if self.lines is not None:
+                remedy = readings(cell := cells[is_wrong.argmax()]) or remedy
+                if re.search(r"\d[;\t|]-?\d", cell):
+                    remedy = "If the cells are split in the wrong places, set separator."
+                elif self.notation.thousands:
+                    remedy += " A thousands separator must stand between groups of three digits."
+            raise ValueError(
+                f"{self._describe(index, is_wrong)}, where a finite number is needed. {remedy}"
+            )
         return values
 
-    def _number(self, cell: Any) -> float:
-        text = str(cell)
-        if "_" in text or (self.decimal == "," and "." in text):
-            return np.nan
-        try:
-            return float(text.replace(self.decimal, "."))
-        except ValueError:
-            return np.nan
+    def _describe(self, index: int, is_meant: np.ndarray) -> str:
+        cell = str(self.columns[index][is_meant.argmax()])
+        return (
+            f"{self.path}, {self._place(is_meant)}, column {self.names[index]!r} has "
+            f"{repr(cell) if cell else 'an empty cell'}"
+        )
 
-    def _refuse(self, index: int, is_wrong: np.ndarray, reason: str) -> None:
-        if is_wrong.any():
-            row = int(is_wrong.argmax())
-            cell = str(self.columns[index][row])
-            raise ValueError(
-                f"{self.path}, data row {self.row_numbers[row]}, column {self.names[index]!r} has "
-                f"{repr(cell) if cell else 'an empty cell'}, {reason}"
-            )
+    def _place(self, is_meant: np.ndarray) -> str:
+        row = is_meant.argmax()
+        line = "" if self.lines is None else f"line {self.lines[row]}, "
+        return f"{line}data row {self.row_numbers[row]}"
 
     def _index(self, column: Column) -> int:
         if isinstance(column, int):
@@ -160,8 +200,8 @@ class Table:
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns named {column!r}. Rename them.")
         if not found:
-            is_text = self.path.suffix.lower() not in (".npy", ".npz", ".parquet")
-            remedy = _LAYOUT_REMEDY if is_text else "A config may give a position: -1 is the last."
+            is_text = self.lines is not None
+            remedy = LAYOUT_REMEDY if is_text else "A config may give a position: -1 is the last."
             raise ValueError(
                 f"{self.path} has no column {column!r}. It has {self._listed}. {remedy}"
             )
@@ -170,43 +210,3 @@ class Table:
     @property
     def _listed(self) -> str:
         return f"{', '.join(map(repr, self.names)):.300}"
-
-
-def _text_cells(path: Path, encoding: str, skip_rows: int) -> np.ndarray:
-    # The header is read as a row, since DuckDB would rename columns that share a name. Left to
-    # choose what to skip, it would drop rows of data to make the rest fit.
-    options = "header = false, all_varchar = true, comment = '', quote = '\"', escape = '\"'"
-    options += ", hive_partitioning = false, sample_size = -1, skip = ?"
-    with tempfile.TemporaryDirectory() as folder:
-        plain = Path(folder, "table.csv")
-        try:
-            text = path.read_text(encoding)  # DuckDB knows few encodings
-        except (UnicodeError, LookupError) as error:
-            raise ValueError(
-                f'{path} is not {encoding} text ({error}). Set encoding, to "cp1252" for a '
-                'Western CSV from Excel or to "utf-16" for its Unicode text.'
-            ) from error
-        plain.write_bytes(re.sub(r"(?m)^ +$", "", text).encode())
-        cells = _query(path, plain, f"read_csv(?, {options})", skip_rows)[1]
-    for row, line in enumerate(cells):
-        for cell in (cell for cell in line if "\n" in cell):
-            if max(map(cell.count, ",;\t|")) >= len(line) - 1:
-                raise ValueError(
-                    f"{path}, data row {row}, has a quoted cell that seems to swallow other rows: "
-                    f"{cell!r:.80}. Remove the stray quote, or the line breaks in the cell."
-                )
-    return cells
-
-
-def _query(path: Path, file: Path, source: str, *arguments: Any) -> tuple[list[str], np.ndarray]:
-    """The column names, and each cell as stripped text. `file` holds what `path` does."""
-    name = glob.escape(str(file.resolve(strict=True)))  # neither a pattern nor a URL
-    try:
-        with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
-            query = f"SELECT coalesce(trim(COLUMNS(*)::VARCHAR), '') FROM {source}"
-            columns = database.execute(query, [name, *arguments]).fetchnumpy()
-    except duckdb.Error as error:
-        cause = str(error).splitlines()[0].replace(name, str(path))
-        remedy = "" if file is path else f" {_LAYOUT_REMEDY} Quotes must come in pairs."
-        raise ValueError(f"{path} cannot be read as a table ({cause}).{remedy}") from error
-    return list(columns), np.stack(list(columns.values()), axis=1)
