@@ -1,7 +1,6 @@
 """Timing and memory, on whatever device JAX finds."""
 
 import importlib
-import os
 import platform
 import resource
 import statistics
@@ -15,18 +14,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import deepkernel
+from deepkernel.devices import usable_cores
+
 
 def machine():
     installed = metadata.packages_distributions()
     packages = [name for name in ("jax", "torch", "gpytorch") if name in installed]
     found = {"Device": describe_machine().partition(",")[0], "Python": platform.python_version()}
-    return found | {name: metadata.version(name) for name in ["deepkernel", *packages]}
+    versions = {name: metadata.version(name) for name in packages}
+    return found | {"deepkernel": deepkernel.__version__} | versions
 
 
 def describe_machine():
     device = jax.devices()[0]
     name = (
-        f"{os.cpu_count()}-core {platform.machine()} CPU"
+        f"{usable_cores()}-core {platform.machine()} CPU"
         if device.platform == "cpu"
         else device.device_kind
     )

@@ -11,6 +11,7 @@ from .parameters import frozen, partition, positive, replace
 from .perron_frobenius import pf_norm
 from .serialization import ModelFileError, load, save
 from .training import fit
+from .version import __version__ as __version__
 
 __all__ = [
     "DeepRKHM",

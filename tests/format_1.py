@@ -100,7 +100,7 @@ def process_run(path, **options):
     return trained(gp.GaussianProcess.from_data(X, kernels.Matern52()), path, **options)
 
 
-# Each was interrupted at step 40, and its .npy file has the objective of an unbroken run.
+# Each was interrupted in its second check, and its .npy file has the objective of an unbroken run.
 RUNS = {"deep_checkpoint": deep_run, "process_checkpoint": process_run}
 
 

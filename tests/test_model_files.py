@@ -35,6 +35,22 @@ def test_a_format_1_checkpoint_still_resumes(path):
     assert_close(result.model, np.load(format_1.FOLDER / "checkpoint.npy"), 1e-5)
 
 
+@pytest.mark.parametrize("name", format_1.RUNS)
+def test_format_1_runs_under_the_default_optimizer_still_resume(name, path):
+    shutil.copy(format_1.FOLDER / f"{name}.safetensors", path)
+    for expected_checks in ([40, 60], []):  # the second time, from the file as it is written now
+        checks = []
+        result = format_1.RUNS[name](path, callbacks=[checks.append])
+        assert [check.step for check in checks] == expected_checks
+        assert_close(result.history["objective"], np.load(format_1.FOLDER / f"{name}.npy"), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["predictor", "posterior"])
+def test_a_format_1_file_still_loads_into_a_template(name):
+    file = format_1.FOLDER / f"{name}.safetensors"
+    assert eqx.tree_equal(dk.load(file, like=format_1.KINDS[name][0]()), dk.load(file))
+
+
 def nested(leaves, *containers):
     return st.recursive(
         leaves,

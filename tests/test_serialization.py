@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from test_models import small_model
 
 import deepkernel as dk
 from deepkernel import algebras, kernels
-from deepkernel.serialization import files
+from deepkernel.serialization import files, tags
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(20, 2))
@@ -101,8 +102,8 @@ def test_damaged_and_newer_files_are_refused(path):
         with pytest.raises(dk.ModelFileError, match=message):
             dk.load(path)
     path.write_bytes(whole)
-    rewrite(path, format_version="2")
-    with pytest.raises(dk.ModelFileError, match="version 2.*Upgrade"):
+    rewrite(path, format_version="3")
+    with pytest.raises(dk.ModelFileError, match="version 3.*Upgrade"):
         dk.load(path)
 
 
@@ -116,3 +117,49 @@ def test_a_failed_save_leaves_the_earlier_file(path, monkeypatch):
         dk.save(path, kernels.RBF(3.0))
     assert eqx.tree_equal(dk.load(path), kernels.RBF(2.0))
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_follows_a_link_and_keeps_the_mode(path):
+    dk.save(path, kernels.RBF(2.0))
+    path.chmod(0o600)
+    (link := path.with_name("latest")).symlink_to(path.name)
+    dk.save(link, kernels.RBF(3.0))
+    assert eqx.tree_equal(dk.load(path), kernels.RBF(3.0))
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o600)
+    with pytest.raises(OSError, match="regular file"):
+        dk.save(path.parent, kernels.RBF())
+
+
+def test_keys_and_narrow_dtypes_round_trip(path):
+    keys = [jax.random.key(1, impl=name) for name in ("rbg", "unsafe_rbg", "threefry2x32")]
+    dtypes = [jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.int4]
+    tree = keys, [jnp.asarray(np.arange(3).astype(dtype)) for dtype in dtypes]
+    dk.save(path, tree)
+    for loaded in (dk.load(path), dk.load(path, like=tree)):
+        assert eqx.tree_equal(loaded, tree, typematch=True)
+
+
+@pytest.mark.parametrize("dtype", ["U1", "O", "M8[D]", ">f4", "i1,i1"])
+def test_an_array_that_could_not_be_loaded_is_not_saved(path, dtype):
+    with pytest.raises(TypeError, match="odd has dtype"):
+        dk.save(path, {"odd": np.zeros(2, dtype)})
+    assert not path.exists()
+
+
+def test_a_tag_belongs_to_one_class(path):
+    class Linear(eqx.Module):
+        pass
+
+    Linear.__module__ = "deepkernel.elsewhere"
+    dk.save(path, kernels.Linear())
+    assert type(dk.load(path)) is kernels.Linear
+    for twin in (tags.Tag("Linear", Linear), tags.Tag("Other", kernels.Linear)):
+        with pytest.raises(ValueError, match="twice"):
+            tags.indexed([*tags.BY_NAME.values(), twin])
+
+
+def test_every_public_class_has_a_tag():
+    modules = [dk, algebras, kernels, dk.layers, dk.gp, dk.blend, dk.regularizers]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    classes = {x for x in public if inspect.isclass(x) and issubclass(x, eqx.Module)}
+    assert {x for x in classes if not inspect.isabstract(x)} - set(tags.BY_CLASS) == set()

@@ -1,59 +1,17 @@
 """A trained model together with the scaling and labels of its data."""
 
-import math
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from ..checks import require_choice, require_numbers, require_type
-from .prediction import predict
+from ..checks import require_no_dates, require_type
+from .prediction import NotFinite, joined, predict
+from .scaling import Scaler
 
-SCALINGS = ("shared", "standard", "none")
-
-
-class Scaler(eqx.Module):
-    """`(x − offset)/scale`, on the host and in float64, before any cast can lose digits."""
-
-    offset: np.ndarray
-    scale: np.ndarray
-    given_shape: tuple[int, ...] = eqx.field(static=True)
-
-    @classmethod
-    def from_data(
-        cls,
-        values: np.ndarray,
-        scaling: str | float = "standard",
-        shape: tuple[int, ...] | None = None,
-    ) -> Self:
-        """`"standard"` gives each coordinate mean 0 and variance 1. `"shared"` does so with one
-        offset and one scale for all coordinates, which suits images. A number just divides.
-        Samples are also reshaped to `shape`.
-        """
-        given_shape, shape = values.shape[1:], values.shape[1:] if shape is None else shape
-        offset, scale = 0.0, 1.0 if isinstance(scaling, str) else float(scaling)
-        if isinstance(scaling, str) and scaling != "none":
-            require_choice(scaling, SCALINGS, "scaling")
-            values = values.reshape(len(values), *shape).astype(np.result_type(values, np.float64))
-            axis = 0 if scaling == "standard" else None
-            offset, deviation = values.mean(axis), values.std(axis)
-            scale = np.where(deviation <= 1e-14 * np.abs(offset), 1.0, deviation)
-        return cls(np.full(shape, offset), np.full(shape, scale), given_shape)
-
-    def apply(self, values: Any) -> np.ndarray:
-        """Scale samples along axis 0, given in this scaler's shape, the data's, or as flat rows."""
-        values, shape = require_numbers(values, "X"), self.offset.shape
-        if values.shape[1:] not in (shape, self.given_shape, (math.prod(shape),)):
-            raise ValueError(
-                f"The model takes an array of shape {('n', *self.given_shape)}, or n flat rows of "
-                f"{math.prod(shape)} numbers; got shape {values.shape}."
-            )
-        return (values.reshape(len(values), *shape) - self.offset) / self.scale
-
-    def invert(self, values: Any) -> np.ndarray:
-        return (
-            np.asarray(values).reshape(len(values), *self.offset.shape) * self.scale + self.offset
-        )
+_LEAST_BLOCK = 1024  # rows
+_BLOCK_NUMBERS = 2**18  # outputs
 
 
 class Predictor(eqx.Module):
@@ -73,14 +31,37 @@ class Predictor(eqx.Module):
 
     def scaled(self, X: Any) -> np.ndarray:
         """The inputs for `model`. A data frame's columns are matched by name."""
-        if self.columns is not None and hasattr(X, "columns"):
-            if absent := [name for name in self.columns if name not in X.columns]:
-                raise ValueError(f"X has no column {absent[0]!r}. The model takes {self.columns}.")
-            X = np.asarray(X[list(self.columns)], float)
-        return self.inputs.apply(X)
+        return self.inputs.apply(self._by_position(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        outputs = np.asarray(predict(self.model, self.scaled(X)))
-        if self.labels is not None:
-            return np.asarray(self.labels)[outputs.argmax(axis=-1)]
-        return outputs if self.targets is None else self.targets.invert(outputs)
+        def answers(inputs: np.ndarray) -> np.ndarray:
+            outputs = np.asarray(predict(self.model, inputs))
+            if self.labels is not None:
+                return np.asarray(self.labels)[outputs.argmax(axis=-1)]
+            return outputs if self.targets is None else self.targets.invert(outputs)
+
+        return self._in_blocks(answers, X)
+
+    def _by_position(self, X: Any) -> Any:
+        if self.columns is None or not hasattr(X, "columns"):
+            return X
+        if absent := [name for name in self.columns if name not in X.columns]:
+            raise ValueError(f"X has no column {absent[0]!r}. The model takes {self.columns}.")
+        X = X[list(self.columns)]
+        require_no_dates(X, "X")
+        return np.asarray(X, float)
+
+    def _in_blocks(self, function: Callable[[np.ndarray], Any], X: Any) -> Any:
+        """`function` of the scaled rows, in memory that beyond its results does not grow."""
+        X = self.inputs.checked(self._by_position(X))
+        outputs = len(self.labels or ()) if self.targets is None else self.targets.offset.size
+        width = max(outputs, self.inputs.offset.size // 16, 16)
+        size = _LEAST_BLOCK * max(1, _BLOCK_NUMBERS // (_LEAST_BLOCK * width))
+
+        def block(start: int) -> Any:
+            try:
+                return function(self.inputs.apply(X[start : start + size]))
+            except NotFinite as error:
+                raise NotFinite(start + error.args[0]) from None
+
+        return joined(map(block, range(0, max(len(X), 1), size)), len(X))

@@ -6,18 +6,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from ..atomic import replacing
 from ..checks import require_type
-from .structure import ModelFileError, describe, first_difference, rebuild
+from .migrations import FORMAT_VERSION, migrated
+from .structure import describe, entries, first_difference, is_array, rebuild
+from .tensors import ModelFileError, restored, stored
 
-FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 2**22
 MAX_DEPTH = 200  # of the JSON; a module or container takes two levels
 
@@ -26,6 +25,9 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     """Write `model` to one safetensors file. If that fails, any earlier file stays whole.
 
     Of a fitted estimator it writes `model_`, which holds the scaling and the labels.
+
+    The file holds training rows: a model's centers start as such rows, a posterior keeps its
+    inputs, and an estimator up to 100,000 rows. Share it only where you could share those.
     """
     require_type(path, str | os.PathLike, "The first argument of save(path, model)", "a path")
     description, arrays = describe(getattr(model, "model_", model))
@@ -34,7 +36,7 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
             f"A {type(model).__name__} holds no arrays that JAX can see, so none would be saved. "
             "Pass a model, a FitResult's model, or an estimator that has been fitted."
         )
-    tensors = {name: _storable(array) for name, array in arrays.items()}
+    tensors = {name: stored(array, name) for name, array in arrays.items()}
     structure = json.dumps(description)
     metadata = {
         "format": "deepkernel",
@@ -77,10 +79,7 @@ def _load(path: str | os.PathLike[str], like: Any) -> Any:
 
     def read(entry: dict[str, Any]) -> Any:
         # Each tensor is used once, so that a model is never larger than its file.
-        array = _restored(tensors.pop(entry["array"]), entry)
-        if (list(array.shape), str(array.dtype)) != (entry["shape"], entry["dtype"]):
-            raise ValueError(f"{entry['array']} is not of the shape and dtype that are stated")
-        return array
+        return restored(tensors.pop(entry["array"]), entry)
 
     if like is None:
         return rebuild(description, read)
@@ -88,22 +87,17 @@ def _load(path: str | os.PathLike[str], like: Any) -> Any:
     if difference := first_difference(description, json.loads(json.dumps(expected))):
         raise ModelFileError(f"{path} does not match the template: {difference}.")
     # One object may stand in several places of a template, so give each place its own.
-    marked = jax.tree.map(lambda leaf: np.zeros(0) if _is_array(leaf) else leaf, like)
+    marked = jax.tree.map(lambda leaf: np.zeros(0) if is_array(leaf) else leaf, like)
     names = {id(marker): name for name, marker in describe(marked)[1].items()}
+    saved = entries(description)
 
     def fill(marker: Any) -> Any:
-        if not _is_array(marker):
+        if not is_array(marker):
             return marker
         name = names[id(marker)]
-        array = arrays[name]
-        layout = {"shape": list(array.shape), "dtype": str(array.dtype)}
-        return read({"array": name, "host": not isinstance(array, jax.Array), **layout})
+        return read({**saved[name], "host": not isinstance(arrays[name], jax.Array)})
 
     return jax.tree.map(fill, marked)
-
-
-def _is_array(leaf: Any) -> bool:
-    return eqx.is_array(leaf) or isinstance(leaf, np.generic)
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -113,10 +107,10 @@ def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
         metadata = file.metadata() or {}
         if metadata.get("format") != "deepkernel":
             raise ModelFileError(f"{path} is a safetensors file, but not one from dk.save.")
-        if metadata.get("format_version") != str(FORMAT_VERSION):
+        if not 1 <= (version := int(metadata["format_version"])) <= FORMAT_VERSION:
             raise ModelFileError(
-                f"{path} has format version {metadata.get('format_version')}, and this "
-                f"deepkernel reads version {FORMAT_VERSION}. Upgrade deepkernel."
+                f"{path} has format version {version}, and this deepkernel reads versions 1 to "
+                f"{FORMAT_VERSION}. Upgrade deepkernel."
             )
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     structure = metadata.get("structure", "")
@@ -124,7 +118,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
         raise ModelFileError(f"{path} has changed since it was saved. Restore it from a copy.")
     description = json.loads(structure)
     _require_shallow(path, description)
-    return description, tensors
+    return migrated(description, version), tensors
 
 
 def _require_small_header(path: Any, first_bytes: bytes) -> None:
@@ -152,26 +146,3 @@ def _digest(structure: str, tensors: dict[str, np.ndarray]) -> str:
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.tobytes())
     return digest.hexdigest()
-
-
-def _storable(array: Any) -> np.ndarray:
-    """Safetensors has no complex128 and no keys: store real and imaginary parts, and key data."""
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        array = jax.random.key_data(array)
-    array = np.asarray(array, order="C")
-    return np.stack([array.real, array.imag], axis=-1) if np.iscomplexobj(array) else array
-
-
-def _restored(tensor: np.ndarray, entry: dict[str, Any]) -> Any:
-    if entry["dtype"].startswith("key<"):
-        return jax.random.wrap_key_data(jnp.asarray(tensor))
-    if entry["dtype"].startswith("complex"):
-        tensor = tensor.view(entry["dtype"])[..., 0]
-    if entry["host"]:
-        return tensor
-    if jax.dtypes.canonicalize_dtype(tensor.dtype) != tensor.dtype:
-        raise ModelFileError(
-            f"{entry['array']} was saved in {tensor.dtype}, which JAX would round. Set "
-            "JAX_ENABLE_X64=1 or enable jax_enable_x64, then load again."
-        )
-    return jnp.asarray(tensor)

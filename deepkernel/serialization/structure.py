@@ -1,58 +1,41 @@
 """A model as JSON plus named arrays, and back.
 
-Only this library's own module classes are ever instantiated from a description. Anything else is
+Only the classes in the table of tags are ever instantiated from a description. Anything else is
 described so that it can be compared with a template.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-import paramax
+
+from .tags import BY_CLASS, BY_NAME
+from .tensors import ModelFileError, entry_of
+
+_PACKAGE = __name__.partition(".")[0] + "."
 
 
-class ModelFileError(ValueError):
-    """A model file that cannot be loaded as asked."""
-
-
-@functools.cache
-def _built_in_classes() -> dict[str, type]:
-    def descendants(cls: type) -> Iterator[type]:
-        for child in cls.__subclasses__():
-            yield child
-            yield from descendants(child)
-
-    package = __name__.partition(".")[0] + "."
-    own = {
-        cls.__name__: cls for cls in descendants(eqx.Module) if cls.__module__.startswith(package)
-    }
-    return {**own, "Frozen": paramax.NonTrainable}
+def is_array(leaf: Any) -> bool:
+    return (eqx.is_array(leaf) or isinstance(leaf, np.generic)) and not isinstance(leaf, str)
 
 
 def describe(model: Any) -> tuple[Any, dict[str, Any]]:
     """The structure of `model`, and its arrays by the path that leads to each."""
     arrays: dict[str, Any] = {}
-    names = {cls: name for name, cls in _built_in_classes().items()}
 
     def visit(node: Any, path: str) -> Any:
         def parts(items: Any) -> dict[str, Any]:
             return {name: visit(part, f"{path}.{name}".lstrip(".")) for name, part in items}
 
-        if isinstance(node, np.generic) or eqx.is_array(node):
+        if is_array(node):
             while path in arrays or path == "__metadata__":  # a dict's keys can be anything
                 path += "'"
             arrays[path] = node
-            host = not isinstance(node, jax.Array)
-            return {
-                "array": path,
-                "shape": list(node.shape),
-                "dtype": str(node.dtype),
-                "host": host,
-            }
+            return entry_of(node, path)
         if node is None or isinstance(node, bool | int | float | str):
             return node
         if type(node) in (tuple, list):
@@ -61,10 +44,11 @@ def describe(model: Any) -> tuple[Any, dict[str, Any]]:
             return {"dict": parts(sorted(node.items()))}
         if isinstance(node, eqx.Module):
             fields = [(f.name, getattr(node, f.name)) for f in dataclasses.fields(node)]
-            if type(node) in names:
+            if type(node) in BY_CLASS or type(node).__module__.startswith(_PACKAGE):
                 # Underscores mark what is private to the code, which is no concern of the format.
                 fields = [(name.lstrip("_"), value) for name, value in fields]
-                return {"type": names[type(node)], "fields": parts(fields)}
+            if type(node) in BY_CLASS:
+                return {"type": BY_CLASS[type(node)].name, "fields": parts(fields)}
             return {"foreign": type(node).__qualname__, "fields": parts(fields)}
         children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if children and children[0][1] is not node:
@@ -93,8 +77,8 @@ def rebuild(description: Any, read: Callable[[dict[str, Any]], Any], path: str =
             return tuple(parts) if "tuple" in description else parts
         case {"dict": items}:
             return {key: rebuild(item, read, f"{path}[{key!r}]") for key, item in items.items()}
-        case {"type": name, "fields": fields} if name in _built_in_classes():
-            cls = _built_in_classes()[name]
+        case {"type": name, "fields": fields} if name in BY_NAME:
+            cls = BY_NAME[name].cls
             attributes = {f.name.lstrip("_"): f.name for f in dataclasses.fields(cls)}
             if set(attributes) != set(fields):
                 raise ModelFileError(f"{path} does not have the fields of a {name}.")
@@ -118,12 +102,12 @@ def rebuild(description: Any, read: Callable[[dict[str, Any]], Any], path: str =
 def first_difference(saved: Any, template: Any, path: str = "model") -> str | None:
     """Where two descriptions first differ, in words."""
     pairs: list[tuple[str, Any, Any]]
+    saved, template = map(_without_storage, (saved, template))
     if isinstance(saved, dict) and isinstance(template, dict) and saved.keys() == template.keys():
         wrappers = ("fields", "tuple", "list", "dict", "type", "foreign")
         pairs = [
             (path if key in wrappers else f"{path}.{key}", saved[key], template[key])
             for key in saved
-            if key != "host"
         ]
     elif isinstance(saved, list) and isinstance(template, list) and not path.endswith(".shape"):
         if len(saved) != len(template):
@@ -139,3 +123,21 @@ def first_difference(saved: Any, template: Any, path: str = "model") -> str | No
         return f"{path} is {saved!r:.80} in the file and {template!r:.80} in the template"
     differences = (first_difference(left, right, where) for where, left, right in pairs)
     return next(filter(None, differences), None)
+
+
+def _without_storage(node: Any) -> Any:
+    if not (isinstance(node, dict) and "array" in node and "host" in node):
+        return node
+    return {key: value for key, value in node.items() if key not in ("host", "widened")}
+
+
+def entries(description: Any) -> dict[str, dict[str, Any]]:
+    """What `description` says of each array, by name."""
+    match description:
+        case {"array": name}:
+            return {name: description}
+        case {"tuple": parts} | {"list": parts}:
+            return {name: entry for part in parts for name, entry in entries(part).items()}
+        case {"dict": parts} | {"fields": parts}:
+            return entries({"list": parts.values()})
+    return {}

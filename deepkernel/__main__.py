@@ -1,0 +1,5 @@
+"""`python -m deepkernel`: the command line, where the package is not installed."""
+
+from .cli import app
+
+app(prog_name="deepkernel")

@@ -1,0 +1,3 @@
+"""The version, which is known whether or not the package is installed."""
+
+__version__ = "0.2.0"
