@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Delete all earlier results at --out.")
+    bool, typer.Option("--overwrite", help="Replace the earlier results at --out.")
 ]
 
 

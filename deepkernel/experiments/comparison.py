@@ -12,13 +12,13 @@ from ..atomic import replacing
 from ..config import RunConfig
 from ..datasets import Dataset
 from ..training import TrainingDiverged
-from .folder import claimed, write_json
+from .folder import RunFolder, claimed, trial_files, write_json
 from .trial import Trial, run_trial, set_up
 
 
 def run_experiment(
     configs: dict[str, RunConfig],
-    folder: Path,
+    path: Path,
     *,
     resume: bool = False,
     overwrite: bool = False,
@@ -38,25 +38,22 @@ def run_experiment(
         resolved[name] = {**_as_json(config), "data_digest": _digest(data)}
     trials: dict[str, list[Trial]] = {}
     summary: dict[str, Any] = {"variants": {}, "failures": []}
-    with claimed(folder, resolved, resume=resume, overwrite=overwrite):
+    with claimed(path, resolved, resume=resume, overwrite=overwrite) as folder:
         for name, config in configs.items():
             optimizer = config.training.build_optimizer()  # seeds share it, and so a compilation
             for seed in range(config.seed, config.seed + config.seeds):
-                is_first, stem = not trials and not summary["failures"], f"{name}-seed{seed}"
-                model = f"{'model' if is_first else f'models/{stem}'}.safetensors"
+                files = trial_files(resolved, name, seed)
                 try:
-                    trial = run_trial(
-                        config, optimizer, seed, folder / model, folder / "checkpoints" / stem
-                    )
+                    trial = run_trial(config, optimizer, seed, folder, files)
                 except TrainingDiverged as stop:
                     summary["failures"].append(f"{name}, seed {seed}: {stop.reason}")
                 else:
-                    trial.metrics["model"] = model
+                    trial.metrics["model"] = files.model
                     trials.setdefault(name, []).append(trial)
                     announce(name, trial.metrics)
                     summary |= _summarize(trials, configs)
                     _draw(trials, config, folder)
-                write_json(folder / "metrics.json", summary)
+                write_json(folder.claim("metrics.json"), summary)
     return summary
 
 
@@ -92,7 +89,7 @@ def _summarize(trials: dict[str, list[Trial]], configs: dict[str, RunConfig]) ->
     return {**next(iter(variants.values()))["mean"], "variants": variants}
 
 
-def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: Path) -> None:
+def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: RunFolder) -> None:
     curves = {name: [run.curves for run in runs] for name, runs in trials.items()}
     is_classification = "test_accuracy" in next(iter(curves.values()))[0]
     error = "error rate" if is_classification else config.report.metric.replace("_", " ") + " loss"
@@ -104,5 +101,5 @@ def _draw(trials: dict[str, list[Trial]], config: RunConfig, folder: Path) -> No
     if config.report.gap_at:
         figures["gap"] = plots.gaps(curves, error, 2 * max(config.report.gap_at))
     for name, figure in figures.items():
-        with replacing(folder / f"{name}.png") as file:
+        with replacing(folder.claim(f"{name}.png")) as file:
             figure.savefig(file, format="png")

@@ -1,75 +1,153 @@
-"""A run's folder: who may write to it, and the record of what was run."""
+"""A run's folder: who may write to it, which files are the run's, and what was run."""
 
 import json
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import jax
 
-from ..atomic import SCRATCH_FILES, replacing
+from ..atomic import leftovers, replacing
 
-_OUTPUTS = (
-    "run.json",
-    "metrics.json",
-    "model.safetensors",
-    "model.partial.safetensors",
-    "models/*-seed*.safetensors",
-    "checkpoints/*-seed*.safetensors",
-    "checkpoints/*-seed*.json",
-    "training.png",
-    "spectrum.png",
-    "gap.png",
-)
-_PACKAGES = ("deepkernel", "jax", "jaxlib", "equinox", "optax", "numpy", "scikit-learn")
+_RECORD = "run.json"
+_MODULES = {name: name for name in ("deepkernel", "jax", "jaxlib", "equinox", "optax", "numpy")}
+_MODULES["scikit-learn"] = "sklearn"
+
+
+class TrialFiles(NamedTuple):
+    """Their names, relative to the folder."""
+
+    model: str
+    partial: str
+    checkpoint: str
+    notes: str
+
+
+def trial_files(configs: dict[str, Any], variant: str, seed: int) -> TrialFiles:
+    stem = f"{variant}-seed{seed}"
+    is_first = variant == next(iter(configs)) and seed == configs[variant]["seed"]
+    model = "model" if is_first else f"models/{stem}"
+    return TrialFiles(
+        f"{model}.safetensors",
+        f"{model}.partial.safetensors",
+        f"checkpoints/{stem}.safetensors",
+        f"checkpoints/{stem}.json",
+    )
+
+
+def _possible_files(configs: dict[str, Any]) -> list[str]:
+    names = ["metrics.json", "training.png", "spectrum.png"]
+    if any(config["report"]["gap_at"] for config in configs.values()):
+        names.append("gap.png")
+    for variant, config in configs.items():
+        for seed in range(config["seed"], config["seed"] + config["seeds"]):
+            names += trial_files(configs, variant, seed)
+    return names
+
+
+class RunFolder:
+    """Each file is listed in `run.json` before it is written, and no other is ever touched."""
+
+    def __init__(self, path: Path, record: dict[str, Any]) -> None:
+        self.path, self._record = path, record
+
+    def claim(self, name: str) -> Path:
+        """The path of a file that is about to be written."""
+        if name not in self._record["files"]:
+            self.require_free([name])
+            self._record["files"].append(name)
+            self.write_record()
+        return self.path / name
+
+    def owns(self, name: str) -> bool:
+        return name in self._record["files"] and (self.path / name).exists()
+
+    def remove(self, *names: str) -> None:
+        """Delete those of these files that are the run's."""
+        own = set(names) & set(self._record["files"])
+        for name in own:
+            (self.path / name).unlink(missing_ok=True)
+        self._record["files"] = [name for name in self._record["files"] if name not in own]
+        self.write_record()
+
+    def require_free(self, names: list[str]) -> None:
+        for name in names:
+            if name not in self._record["files"] and os.path.lexists(self.path / name):
+                raise FileExistsError(_not_ours(self.path / name))
+
+    def write_record(self) -> None:
+        write_json(self.path / _RECORD, self._record)
 
 
 @contextmanager
 def claimed(
-    folder: Path, resolved: dict[str, Any], *, resume: bool, overwrite: bool
-) -> Iterator[None]:
-    """Hold `folder` against other processes, and write each variant's config to `run.json`."""
+    path: Path, configs: dict[str, Any], *, resume: bool, overwrite: bool
+) -> Iterator[RunFolder]:
+    """Hold the folder against other processes, and write each variant's config to `run.json`."""
     if resume and overwrite:
         raise ValueError("--resume keeps the earlier run and --overwrite deletes it. Choose one.")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path / ".deepkernel.lock", timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise FileExistsError(f"Another run is writing to {folder}. Use another --out.") from None
+        raise FileExistsError(f"Another run is writing to {path}. Use another --out.") from None
     try:
-        _start(folder, resolved, resume, overwrite)
-        yield
+        yield _start(path, configs, resume, overwrite)
     finally:
         lock.release()
 
 
-def _start(folder: Path, resolved: dict[str, Any], resume: bool, overwrite: bool) -> None:
-    record = folder / "run.json"
-    earlier = [path for pattern in _OUTPUTS for path in folder.glob(pattern)]
-    starts = []
-    if resume and record.exists():
-        saved = json.loads(record.read_text(encoding="utf-8"))
-        _require_same_run(folder, saved["configs"], resolved)
-        starts = saved["starts"]
-    elif earlier and not overwrite:
+def _start(path: Path, configs: dict[str, Any], resume: bool, overwrite: bool) -> RunFolder:
+    earlier = _earlier_record(path)
+    record = earlier or {"configs": configs, "starts": [], "files": []}
+    folder = RunFolder(path, record)
+    if earlier and not (resume or overwrite):
         raise FileExistsError(
-            f"{folder} holds an earlier run. Use another --out, --resume to go on with it, or "
-            "--overwrite to delete all of it."
+            f"{path} holds an earlier run. Use another --out, --resume to go on with it, or "
+            "--overwrite to delete the files that it wrote."
         )
-    else:
-        for path in earlier:  # the record first, so that half a run cannot be resumed
-            path.unlink()
-    for part in ("", "models/", "checkpoints/"):
-        for path in folder.glob(part + SCRATCH_FILES):
-            path.unlink()
-    versions = {name: metadata.version(name) for name in _PACKAGES}
+    if resume:
+        _require_same_run(path, record["configs"], configs)
+    folder.require_free(_possible_files(configs))
+    for name in [_RECORD, *record["files"]]:
+        for scratch in leftovers(path / name):
+            scratch.unlink()
+    if earlier and overwrite:
+        # The record stays until its files are gone, so a kill leaves none of them without owner.
+        folder.remove(*record["files"])
+        record["starts"] = []
+    versions = {name: import_module(module).__version__ for name, module in _MODULES.items()}
     versions |= {"python": platform.python_version(), "device": jax.devices()[0].device_kind}
-    write_json(record, {"configs": resolved, "starts": [*starts, versions]})
+    record |= {"configs": configs, "starts": [*record["starts"], versions]}
+    folder.write_record()
+    return folder
+
+
+def _earlier_record(path: Path) -> dict[str, Any] | None:
+    if not os.path.lexists(path / _RECORD):
+        return None
+    try:
+        record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
+        record["starts"][0]["deepkernel"]  # other tools write a run.json too
+        possible = _possible_files(record["configs"])
+        # Format 1 has no list of files.
+        listed = record.get("files", [name for name in possible if (path / name).exists()])
+        return {**record, "files": [name for name in listed if name in possible]}
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        raise FileExistsError(_not_ours(path / _RECORD)) from None
+
+
+def _not_ours(path: Path) -> str:
+    return (
+        f"This run would replace {path}, which no run has recorded as its own. Move that file, or "
+        "use another --out."
+    )
 
 
 def _require_same_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> None:

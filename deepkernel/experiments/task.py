@@ -10,8 +10,7 @@ import numpy as np
 
 from .. import datasets, losses
 from ..config import RunConfig
-from ..models import Predictor
-from ..models.predictor import Scaler
+from ..models import Predictor, Scaler
 
 
 @dataclass(frozen=True)

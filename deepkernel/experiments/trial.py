@@ -4,7 +4,6 @@ import json
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from ..parameters import partition
 from ..serialization import save
 from ..training import Progress, TrainingDiverged, TrainingInterrupted, fit
 from .diagnostics import diagnose
-from .folder import write_json
+from .folder import RunFolder, TrialFiles, write_json
 from .task import Task
 
 
@@ -43,18 +42,18 @@ def run_trial(
     config: RunConfig,
     optimizer: optax.GradientTransformation,
     seed: int,
-    model_path: Path,
-    checkpoint_stem: Path,
+    folder: RunFolder,
+    files: TrialFiles,
 ) -> Trial:
     """Train, save and measure, or do what is left of that after an earlier start."""
-    notes_path, checkpoint = map(checkpoint_stem.with_suffix, (".json", ".safetensors"))
+    notes_path = folder.claim(files.notes)
     notes: dict[str, Any] = {"checks": {}, "seconds": 0.0}
     if notes_path.exists():
         notes = json.loads(notes_path.read_text(encoding="utf-8"))
-    if "metrics" not in notes or not model_path.exists():
-        notes |= _train(config, optimizer, seed, model_path, checkpoint, notes, notes_path)
+    if "metrics" not in notes or not folder.owns(files.model):
+        notes |= _train(config, optimizer, seed, folder, files, notes)
         write_json(notes_path, notes)
-    checkpoint.unlink(missing_ok=True)
+    folder.remove(files.checkpoint, files.partial)
     spectrum = notes["spectrum"] and np.array(notes["spectrum"])
     return Trial(notes["metrics"], _curves(notes["checks"]), spectrum)
 
@@ -63,16 +62,15 @@ def _train(
     config: RunConfig,
     optimizer: optax.GradientTransformation,
     seed: int,
-    model_path: Path,
-    checkpoint: Path,
+    folder: RunFolder,
+    files: TrialFiles,
     notes: dict[str, Any],
-    notes_path: Path,
 ) -> dict[str, Any]:
     """Test rows are scored along the way, and steer nothing."""
     training, report = config.training, config.report
     started = time.perf_counter() - notes["seconds"]
     task, model, (X, y), fit_key = set_up(config, seed)
-    checks, kept = dict(notes["checks"]), model_path.with_suffix(".partial.safetensors")
+    checks, notes_path = dict(notes["checks"]), folder.claim(files.notes)
 
     def score(progress: Progress) -> None:
         with suppress(NumericalError):  # the next step reports it, and keeps the last good model
@@ -94,15 +92,15 @@ def _train(
             patience=training.patience,
             check_every=training.check_every,
             callbacks=[score],
-            checkpoint=checkpoint,
+            checkpoint=folder.claim(files.checkpoint),
             checkpoint_seconds=training.checkpoint_seconds,
         )
     except (TrainingDiverged, TrainingInterrupted) as stop:
+        kept = folder.claim(files.partial)
         save(kept, task.predictor(stop.result.model))
         stop.reason += f" The last good model is in {kept}."
         raise
-    save(model_path, task.predictor(result.model))
-    kept.unlink(missing_ok=True)
+    save(folder.claim(files.model), task.predictor(result.model))
 
     rows = np.random.default_rng(seed).permutation(len(X))[: report.pf_samples]
     norms, spectrum = diagnose(result.model, X[rows], report.pf_ridge)
