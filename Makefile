@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-install lint
+.PHONY: demo test test-slow test-install test-floors lint
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -17,9 +17,15 @@ test: $(VENV)/installed
 
 test-slow: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m slow
+	$(BIN)/pytest --numprocesses 2 --quiet -m "rounding and not slow" --optimized
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install
+
+test-floors:
+	$(PYTHON) -m venv .venv-floors
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-floors/floors.txt
+	PIP_CONSTRAINT=.venv-floors/floors.txt $(MAKE) test VENV=.venv-floors
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -64,7 +64,40 @@ def nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
 
 def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:
     """Samples along axis 0, checked and ready to compute with."""
-    return as_inexact(values) if is_traced(values) else jax.device_put(host_samples(values, name))
+    if not is_traced(values):
+        return jax.device_put(host_samples(values, name))
+    values = jnp.asarray(values)
+    if values.ndim and values.size and _can_merge(values.dtype):
+        return jnp.where(_is_merged_when_cast(values), jnp.nan, as_inexact(values))
+    return as_inexact(values)
+
+
+def with_all_digits(values: Any, name: str) -> Inexact[Array, "n ..."]:
+    """The same in 64 bits, even while `jax_enable_x64` is off. Traced ones stay as they are."""
+    if is_traced(values):
+        return as_samples(values, name)
+    given = checked_samples(values, name)
+    with jax.enable_x64():
+        return jax.device_put(given.astype(complex if np.iscomplexobj(given) else float))
+
+
+def _can_merge(dtype: Any) -> bool:
+    """Whether integers of this dtype have more digits than the floats that they become."""
+    return dtype.kind in "iu" and dtype.itemsize >= working_dtype(dtype).itemsize
+
+
+def _is_merged_when_cast(integers: Array) -> Array:
+    """`require_distinct_when_cast` for traced integers."""
+    floats = as_inexact(integers)
+    rounded = floats.astype(integers.dtype)
+    error = as_inexact((jnp.maximum(rounded, integers) - jnp.minimum(rounded, integers)).max(0))
+
+    def is_coarse() -> Array:
+        gaps = as_inexact(jnp.diff(jnp.sort(integers, axis=0), axis=0))
+        too_close = (gaps > 0) & (gaps < 10 * error[None])
+        return (2 * too_close.sum(axis=0) > (gaps > 0).sum(axis=0)).any()
+
+    return jax.lax.cond(error.any(), is_coarse, lambda: jnp.zeros((), bool))
 
 
 def host_samples(values: Any, name: str) -> np.ndarray:
@@ -90,11 +123,28 @@ def require_unmasked(values: Any, name: str) -> None:
         raise ValueError(f"{name} has a masked value in row {row}. Drop the row, or fill it in.")
 
 
+def require_no_dates(values: Any, name: str) -> None:
+    """In an array or in any column of a frame. A date is a number only given a start and a unit."""
+    dtypes = getattr(values, "dtypes", None) if hasattr(values, "columns") else None
+    columns = [(name, getattr(values, "dtype", None))]
+    if dtypes is not None:
+        columns = [
+            (f"Column {c!r} of {name}", d) for c, d in zip(values.columns, dtypes, strict=True)
+        ]
+    for what, dtype in columns:
+        if str(dtype).lower().startswith(("date", "time", "duration", "period")):
+            raise ValueError(
+                f"{what} must hold numbers, not {dtype}. Count from a fixed start, as in "
+                '(dates - start) / np.timedelta64(1, "D").'
+            )
+
+
 def require_numbers(values: Any, name: str) -> np.ndarray:
     """`values` as an array, if it holds finite numbers along an axis of samples."""
     require_unmasked(values, name)
+    require_no_dates(values, name)
     values = np.asarray(values)
-    if values.dtype.kind in "OSUMm":
+    if values.dtype.kind in "OSU":
         raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
         raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")

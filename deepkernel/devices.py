@@ -3,8 +3,10 @@
 import functools
 import importlib
 import os
+import sys
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import equinox as eqx
@@ -80,7 +82,8 @@ def replicate(tree: PyTree, mesh: Mesh | None) -> PyTree:
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(put(jax.random.key_data(leaf)), dtype=leaf.dtype)
-        return jax.device_put(np.asarray(leaf), sharding)
+        with jax.enable_x64(jax.enable_x64.value or isinstance(leaf, Array)):  # none is rounded
+            return jax.device_put(np.asarray(leaf), sharding)
 
     return jax.tree.map(put, tree)
 
@@ -89,10 +92,11 @@ def distribute(
     read: Callable[[slice], np.ndarray], shape: tuple[int, ...], axis: int, mesh: Mesh | None
 ) -> Array:
     """An array that is split along `axis`. A process calls `read` only for its devices' parts."""
-    if mesh is None:
-        return jax.device_put(read(slice(None)))
-    sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
-    return jax.make_array_from_callback(shape, sharding, lambda index: read(index[axis]))  # pyright: ignore
+    with jax.enable_x64():  # `read` has chosen the dtype
+        if mesh is None:
+            return jax.device_put(read(slice(None)))
+        sharding = NamedSharding(mesh, PartitionSpec(*[None] * axis, _ROWS))
+        return jax.make_array_from_callback(shape, sharding, lambda index: read(index[axis]))  # pyright: ignore
 
 
 def local_copy(tree: PyTree[Array], mesh: Mesh | None) -> PyTree[Array]:
@@ -100,14 +104,43 @@ def local_copy(tree: PyTree[Array], mesh: Mesh | None) -> PyTree[Array]:
     return tree if mesh is None else jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
 
 
+def usable_cores() -> int:
+    """Those that this process may run on, which a scheduler or `taskset` can limit."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 def undivided_cores() -> AbstractContextManager[Any]:
     """On a small CPU, keep LAPACK on one thread.
 
     After each call its own threads spin, on the cores that XLA's threads need next.
     """
-    if jax.default_backend() != "cpu" or (os.cpu_count() or 1) > _FEW_CORES:
+    if jax.default_backend() != "cpu" or usable_cores() > _FEW_CORES:
         return nullcontext()
-    return _thread_pools().limit(limits=1, user_api="blas")
+    return _ONE_BLAS_THREAD
+
+
+class _OneBlasThread:
+    """The limit is the whole process's, so the first to enter sets it and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._limit = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._holders == 0:
+                self._limit.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
+            self._holders += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self._holders -= 1
+            if self._holders == 0:
+                self._limit.close()
+
+
+_ONE_BLAS_THREAD = _OneBlasThread()
 
 
 @functools.cache

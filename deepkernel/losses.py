@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from . import linalg
-from .checks import as_inexact, as_samples, on_host, require_labels
+from .checks import as_inexact, as_samples, is_traced, on_host, require_labels, working_dtype
 
 __all__ = ["cross_entropy", "log_mse", "mse", "operator_norm", "trace"]
 
@@ -48,7 +49,7 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
     A single logit is the log odds of class 1 against class 0.
     """
     logits, known = as_inexact(logits), on_host(targets)
-    targets = as_samples(targets, "targets")
+    targets = as_inexact(targets) if is_traced(targets) else as_samples(targets, "targets")
     if logits.ndim == 1 or logits.shape[1:] == (1,):
         logits = jnp.pad(logits.reshape(-1, 1), ((0, 0), (1, 0)))
     count = len(logits)
@@ -66,7 +67,7 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
     return -jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits)).sum() / count
 
 
-def aligned_targets(predictions: Array, targets: Any) -> Any:
+def aligned_targets(predictions: Any, targets: Any) -> Any:
     """`targets` in the predictions' shape if both have one number a sample, so none broadcasts."""
     if jnp.iscomplexobj(targets) and not jnp.iscomplexobj(predictions):
         raise ValueError(
@@ -80,11 +81,29 @@ def aligned_targets(predictions: Array, targets: Any) -> Any:
 
 
 def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
-    predictions = as_inexact(predictions)
-    targets = aligned_targets(predictions, as_inexact(targets))
+    """Values that a cast would round are subtracted before it, or else must survive it."""
+    given = predictions, targets
+    if not is_traced(given) and any(map(_is_rounded, given)):
+        predictions, targets = (
+            np.asarray(values, complex if np.iscomplexobj(values) else float) for values in given
+        )
+    else:
+        predictions, targets = _cast(predictions, "predictions"), _cast(targets, "targets")
+    targets = aligned_targets(predictions, targets)
     if predictions.ndim == 0 or predictions.shape != targets.shape:
         raise ValueError(
             f"The predictions have shape {predictions.shape} and the targets {targets.shape}. "
             "Reshape the targets, or change the last layer's algebra to match them."
         )
-    return predictions - targets
+    return as_inexact(predictions - targets)
+
+
+def _is_rounded(values: Any) -> bool:
+    dtype = values.dtype if isinstance(values, Array) else np.asarray(values).dtype
+    return dtype != working_dtype(dtype)
+
+
+def _cast(values: Any, name: str) -> Array:
+    return (
+        as_samples(values, name) if is_traced(values) or _is_rounded(values) else as_inexact(values)
+    )

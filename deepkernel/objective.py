@@ -6,10 +6,11 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import losses
-from .checks import as_samples, require_type
+from .checks import as_samples, is_traced, require_distinct_when_cast, require_type
 from .models.prediction import forward, prepared
 
 
@@ -54,6 +55,8 @@ class Objective(eqx.Module):
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, ""], dict[str, Float[Array, ""]]]:
         """The total, and its terms by name: `"loss"` and each regularizer, weight included."""
+        if not is_traced(batch[1]):
+            require_distinct_when_cast(np.atleast_1d(batch[1]), "y")
         X, y = as_samples(batch[0], "X"), jnp.asarray(batch[1])
         model = prepared(model)
         count = 1 + len(self.regularizers)

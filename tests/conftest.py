@@ -8,8 +8,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The tests are small, so their time is nearly all compilation.
-jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile(
     "seeded",
@@ -20,6 +18,15 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimized", action="store_true", help="compile as XLA does for users")
+
+
+def pytest_configure(config):
+    # The tests are small, so their time is nearly all compilation.
+    jax.config.update("jax_disable_most_optimizations", not config.getoption("optimized"))
 
 
 @pytest.fixture

@@ -71,11 +71,13 @@ with pytest.raises(ValueError, match="multiple of 4"):
 
 def deep_steps(X, y):
     layers = [
+        eqx.nn.Linear(4, 4, key=KEY),
         dk.LayerSpec(kernels.Matern32(), algebras.Full(2)),
         dk.LayerSpec(kernels.MatrixProduct(kernels.Laplacian()), algebras.Full(2)),
         dk.LayerSpec(kernels.RBF(), algebras.Diagonal(1)),
     ]
-    model, adam = dk.DeepRKHM.from_data(X, layers, num_centers=8, key=KEY), optax.adam(0.1)
+    model = dk.DeepRKHM.from_data(X, layers, num_centers=8, input_kernel=kernels.RBF(), key=KEY)
+    adam = optax.adam(0.1)
     terms = {
         "pf": regularizers.PerronFrobenius(subsample=64, per_layer=True),
         "spectrum": regularizers.GramSpectrum(subsample=128),
@@ -87,9 +89,8 @@ def deep_steps(X, y):
 
 
 def likelihood_gradient(X, y):
-    return eqx.filter_grad(lambda m: m.log_marginal_likelihood(X, y))(
-        gp.GaussianProcess(kernels.RBF())
-    )
+    kernel = kernels.RBF().compose(eqx.nn.MLP(4, 4, 8, 1, key=KEY))
+    return eqx.filter_grad(lambda m: m.log_marginal_likelihood(X, y))(gp.GaussianProcess(kernel))
 
 
 def iterative_ridge(X, y):
@@ -117,4 +118,7 @@ def test_hot_paths_lower_for_cuda_at_full_precision_without_callbacks(as_on_a_gp
         products = re.findall(r"stablehlo.dot_general.*", text)
         assert products
         assert all("[HIGHEST, HIGHEST]" in product for product in products)
-    assert "stablehlo.while" not in text  # a CPU's loop over rows would starve a GPU
+        # Training, conjugate gradients and a factor's retries loop. None may loop over rows, as
+        # on a CPU, which would starve a GPU.
+        assert not re.search(r"dynamic_slice.*\(tensor<1000x4xf\d+>.*-> tensor<1x4x", text)
+        assert ("stablehlo.while" in text) == (path is not laplacian_gradient)

@@ -3,9 +3,11 @@ import math
 import jax
 import numpy as np
 import pytest
+import reference
 from reference import assert_close, check_derivatives, normal
 from scipy import special
 from sklearn.gaussian_process import kernels as sk
+from test_matrix_kernels import matrix_kernel
 
 import deepkernel as dk
 from deepkernel import gp, kernels
@@ -121,3 +123,14 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_an_empirical_mean_of_a_matrix_kernel(rng):
+    kernel, formula = matrix_kernel("product")
+    points, X = normal(rng, 2, 4, 3, 3)
+    measure = gp.EmpiricalMeasure(points, [1, 1, 2, 4])
+    weights = np.kron(np.array([[1], [1], [2], [4]]) / 8, np.eye(3))
+    means = (reference.gram(formula, X, points) @ weights).reshape(4, 3, 3)
+    assert_close(measure.kernel_mean(kernel, X), means, 1e-5)
+    total = weights.T @ reference.gram(formula, points) @ weights
+    assert_close(measure.kernel_integral(kernel, X), total, 1e-5)

@@ -125,6 +125,7 @@ def test_the_sparse_bound_is_below_the_likelihood_and_meets_it_at_all_centers(rn
     assert_close(every, exact, 1e-3)
 
 
+@pytest.mark.rounding
 def test_the_sparse_form_keeps_a_small_noise_over_many_rows_in_float32(rng):
     X = rng.uniform(-3, 3, 100_000)
     y = np.sin(X) + 1e-3**0.5 * normal(rng, len(X))
@@ -150,10 +151,12 @@ def test_the_sparse_form_keeps_a_small_noise_over_many_rows_in_float32(rng):
     np.testing.assert_allclose(slopes, expected_slopes, atol=0.01)  # nats a sample
 
 
-def test_a_noise_that_float32_cannot_hold_is_announced(rng):
-    X = normal(rng, 200, 2)
-    with pytest.warns(RuntimeWarning, match="0.01.*Standardize"):
-        gp.GaussianProcess(kernels.Linear(), 0.01).condition(X * [1, 300], X[:, 0])
+def test_a_noise_that_float32_cannot_hold_is_kept(rng):
+    X = normal(rng, 200, 2) * [1, 300]
+    posterior = gp.GaussianProcess(kernels.Linear(), 0.01).condition(X, X[:, 0])
+    covariance = np.linalg.inv(np.eye(2) + X.T @ X / 0.01)  # of the weights
+    assert_close(posterior.mean_and_variance(X)[1], ((X @ covariance) * X).sum(axis=1), 1e-4)
+    assert_close(posterior.noise_variance, 0.01, 1e-6)
 
 
 def test_minibatches_need_no_memory_for_the_whole(rng):
@@ -233,6 +236,7 @@ def test_draws_have_the_right_moments(rng):
 
 
 @pytest.mark.parametrize("centers", [None, np.linspace(-1, 1, 20).repeat(2)])
+@pytest.mark.rounding
 def test_duplicates_and_almost_no_noise(centers):
     X = np.linspace(-1, 1, 50).repeat(6)
     posterior = gp.GaussianProcess(kernels.RBF(), 1e-12, centers=centers).condition(X, np.sin(X))

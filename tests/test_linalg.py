@@ -33,6 +33,7 @@ def test_lanczos_finds_the_top_eigenvalue_and_a_subgradient(name, is_complex, to
     assert_close(np.sum(np.asarray(gradient) * matrix).real, top, tolerance)
 
 
+@pytest.mark.rounding
 def test_lanczos_stays_orthogonal_once_only_rounding_is_left(rng):
     matrices = [with_eigenvalues(rng, SPECTRA["barely_apart"]) for _ in range(30)]
     assert_close([value_and_gradient(matrix)[0] for matrix in matrices], np.full(30, 1.01), 1e-4)
@@ -70,6 +71,7 @@ def test_second_derivative_is_finite_at_ties(matrix):
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-12, 1.0, 1e12])
+@pytest.mark.rounding
 def test_a_singular_gram_has_a_cholesky_factor(scale):
     inverse = linalg.unwhiten(jnp.full((300, 300), scale), jnp.eye(300), 0.0)
     factor = np.linalg.inv(np.asarray(inverse, float)).T

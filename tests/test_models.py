@@ -42,6 +42,15 @@ def dense_layer(layer, formula, Z, scalar=None):
     return function, C.conj().T @ reference.gram(formula, Z) @ C
 
 
+def dense_pf_norm(*stages):
+    """Between two separable kernels, the ridge goes on the scalar factors."""
+    if any(name not in ("identity", "separable") for name, _ in stages):
+        return reference.pf_norm(*(reference.gram(*gram) for _, gram in stages))
+    scalars = (reference.gram(reference.rbf(3.0), X) for _, (_, X) in stages)
+    a_in, a_out = (formula(X[0], X[0]) for _, (formula, X) in stages)
+    return reference.pf_norm(*scalars) * reference.pf_norm(a_in, a_out, ridge=0)
+
+
 @pytest.mark.parametrize(
     ("names", "kinds", "centers", "is_complex"),
     [
@@ -89,10 +98,9 @@ def test_a_chain_matches_dense_block_matrices(names, kinds, centers, is_complex,
     assert_close(norms[1], np.linalg.norm(inner, 2) ** 0.5, tolerance)
     assert_close(norms[2], np.trace(inner).real ** 0.5, tolerance)
     assert norms[4] <= np.prod(norms[3]) * (1 + tolerance)
-    if not model.chain[0].whiten:
-        blocks = [reference.gram(*pair) for pair in grams]
-        assert_close(norms[3], list(map(reference.pf_norm, blocks, blocks[1:])), 10 * tolerance)
-        assert_close(norms[4], reference.pf_norm(blocks[0], blocks[-1]), 10 * tolerance)
+    stages = list(zip(names, grams, strict=True))
+    assert_close(norms[3], list(map(dense_pf_norm, stages, stages[1:])), 10 * tolerance)
+    assert_close(norms[4], dense_pf_norm(stages[0], stages[-1]), 10 * tolerance)
 
 
 def test_inner_product_reproduces_values_and_is_conjugate_symmetric(rng):
@@ -236,3 +244,19 @@ def test_bad_input_is_named(rng):
         dk.DeepRKHM.from_data(X, [jnp.tanh], key=KEY)
     with pytest.raises(dk.NumericalError, match="row 0"):
         dk.replace(model, lambda m: m.layers[1].weights, np.full((6, 1), np.nan)).predict(X)
+
+
+def test_multiples_and_sums_of_a_separable_kernel_give_the_same_kind_of_layer(rng):
+    X, separable = normal(rng, 9, 3), kernels.Separable(kernels.RBF(1.0))
+
+    def outputs(kernel):
+        spec = dk.LayerSpec(kernel, algebras.Diagonal(3), init=1.0)
+        return dk.DeepRKHM.from_data(X, [spec], key=KEY).predict(X)
+
+    expected = outputs(kernels.RBF(1.0, 2.0))
+    for kernel in (
+        2.0 * separable,
+        kernels.MatrixScaled(separable, 2.0),
+        separable + kernels.RBF(1.0),
+    ):
+        assert_close(outputs(kernel), expected, 1e-4)

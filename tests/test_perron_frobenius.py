@@ -44,6 +44,7 @@ def test_no_ridge_gives_the_exact_norm_which_bounds_the_ridged_one(x64, rng):
     assert dk.pf_norm(first, third, 1e-1) < dk.pf_norm(first, third, 1e-3) < exact
 
 
+@pytest.mark.rounding
 def test_float32_is_within_a_thousandth_at_two_thousand_samples(rng):
     X = normal(rng, 2000, 3)
     Y = np.tanh(X @ normal(rng, 3, 3))
@@ -59,6 +60,7 @@ def test_gradient_is_finite_where_the_grams_are_equal(n, rng):
     assert_close(np.sum(np.asarray(gradients[1]) * gram), 0.5, 1e-2)  # the norm scales by √s
 
 
+@pytest.mark.rounding
 def test_float32_is_right_or_an_error(rng):
     X = 0.1 * normal(rng, 200, 10)
     outcomes = set()
@@ -166,6 +168,7 @@ def test_bad_input_is_named(arguments, message):
 
 
 @pytest.mark.parametrize("radius", [1.3, 7.0])
+@pytest.mark.rounding
 def test_clustered_inputs_near_the_limit_of_float32(radius, rng):
     centers = normal(rng, 6, 4)
     centers *= radius / np.linalg.norm(centers, axis=1, keepdims=True)

@@ -89,6 +89,7 @@ def test_tiled_differences_and_their_derivatives(kind, is_complex, x64, rng):
 
 
 @pytest.mark.parametrize("name", STATIONARY)
+@pytest.mark.rounding
 def test_gradient_vanishes_at_coincident_points(name, rng):
     k, X = CASES[name][0](), normal(rng, 4, 3)
     gradient = jax.jit(jax.grad(lambda Z: jnp.trace(k.gram(X, Z))))(X)
@@ -104,6 +105,7 @@ def test_gradient_vanishes_at_coincident_points(name, rng):
         (kernels.RationalQuadratic, -1),
     ],
 )
+@pytest.mark.rounding
 def test_second_derivative_at_zero_distance(kind, curvature, rng):
     assert_close(jax.jit(jax.grad(jax.grad(lambda x: kind()(x, 0.0))))(0.0), curvature, 1e-6)
 
@@ -117,6 +119,7 @@ def test_second_derivative_at_zero_distance(kind, curvature, rng):
 
 
 @pytest.mark.parametrize("name", STATIONARY)
+@pytest.mark.rounding
 def test_float32_is_accurate_far_from_the_origin(name, rng):
     build, expected = CASES[name]
     for offsets in (500.0, rng.choice([-1e4, 0, 1e4], size=(40, 1))):
@@ -125,6 +128,7 @@ def test_float32_is_accurate_far_from_the_origin(name, rng):
 
 
 @pytest.mark.parametrize("offset", [0.0, 6.0, 55.0, 1e4])
+@pytest.mark.rounding
 def test_float32_gradients_are_accurate_at_any_spread(offset, rng):
     X = (offset * rng.choice([-1, 0, 1], size=(200, 1)) / 2 + normal(rng, 200, 3)).astype("f")
     weights, scales = normal(rng, 200, 200), np.array([1.0, 2.0, 4.0])
@@ -150,6 +154,7 @@ def test_the_unrolled_l1_gradient_matches_the_closed_form(rng):
     assert_close(by_Z, pulls.sum(axis=0), 1e-5)
 
 
+@pytest.mark.rounding
 def test_a_square_gram_is_accurate_to_its_last_digits(rng):
     X = (np.repeat(normal(rng, 10, 16), 10, axis=0) + 1e-2 * normal(rng, 100, 16)).astype("f")
     assert_close(kernels.RBF().gram(X), sk.RBF()(reference.wide(X)), 3e-7)
@@ -265,3 +270,15 @@ def test_hyperparameters_stay_in_range_under_any_step(name, step, rng):
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_integer_timestamps_are_refused_or_nan():
+    kernel, seconds = kernels.RBF(5.0), 1_700_000_000 + jnp.arange(50)
+    pair = seconds[:1], seconds[1:2]
+    for call, arguments in [(kernel.gram, [seconds]), (kernel.gram, pair), (kernel, seconds[:2])]:
+        with pytest.raises(ValueError, match="cannot tell apart"):
+            call(*arguments)
+        assert np.isnan(jax.jit(lambda *arguments, call=call: call(*arguments))(*arguments)).all()
+    days = 1_700_000_001 + 86_400 * jnp.arange(50)  # rounded too, but by nothing that matters
+    gram = jax.jit(lambda X: kernels.RBF(86_400.0).gram(X))(days)
+    assert_close(gram, reference.gram(reference.rbf(), np.arange(50)), 1e-2)

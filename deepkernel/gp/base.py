@@ -26,6 +26,13 @@ class ClosedFormModel(eqx.Module):
     @abc.abstractmethod
     def condition(self, X: Any, y: Any) -> Any: ...
 
+    @abc.abstractmethod
+    def _float32_suffices(self, X: Array) -> Array: ...
+
+    def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
+        """The model for a training step, and a penalty that keeps it where it can be computed."""
+        return self, 0
+
     def predict(self, X: Any) -> NoReturn:
         raise TypeError("This model holds no data. Use model.condition(X, y).predict(X_new).")
 

@@ -10,7 +10,7 @@ import paramax
 from jaxtyping import Array, Float, Int
 
 from .. import linalg, losses
-from ..checks import on_host, paired_samples, require_count, require_labels
+from ..checks import as_samples, on_host, require_count, require_labels
 from ..kernels import Kernel
 from ..kernels.matrix_base import require_scalar_kernel
 from ..linalg.memory import require_memory
@@ -18,15 +18,18 @@ from ..linalg.systems import CholeskySystem
 from ..models import predict
 from . import objectives
 from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel
+from .covariance import Covariance
+from .precision import Conditioned, float32_resolves, rounded, solved
 
 _MAX_NEWTON_STEPS = 100
+_LEAST_NOISE = 4.0  # one over the logistic likelihood's greatest curvature
 _UNRESOLVED = (
     "Newton's method did not find the posterior's mode. Check that the kernel is positive definite "
-    "and finite on these inputs, lower its variance, or compute in float64."
+    "and finite on these inputs, or lower its variance."
 )
 
 
-class ClassifierPosterior(eqx.Module):
+class ClassifierPosterior(Conditioned):
     """One latent function for two classes, and one for each class against the rest for more."""
 
     kernel: Kernel
@@ -37,11 +40,11 @@ class ClassifierPosterior(eqx.Module):
 
     def predict_proba(self, X: Any) -> Float[Array, "n classes"]:
         """Class probabilities, averaged over the latent uncertainty. Each row sums to 1."""
-        return predict(self, X, self.inputs.shape[1:])
+        return predict(self._on_device(), X, self.inputs.shape[1:])
 
     def predict(self, X: Any) -> Int[Array, " n"]:
         """The most probable class. Under `jit`, −1 stands for a result that is not finite."""
-        labels = predict(_Decision(self), X, self.inputs.shape[1:])
+        labels = predict(_Decision(self._on_device()), X, self.inputs.shape[1:])
         return jnp.nan_to_num(labels, nan=-1).astype(int)
 
     def loss(self, X: Any, y: Any) -> Float[Array, ""]:
@@ -93,30 +96,35 @@ class GaussianProcessClassifier(ClosedFormModel):
             raise ValueError("num_classes must be at least 2.")
 
     def condition(self, X: Any, y: Any) -> ClassifierPosterior:
-        posterior = _laplace(self, *self._checked(X, y), SOLVE_COPIES)[0]
-        self._finite(posterior.coefficients, _UNRESOLVED)
+        posterior = solved(_posterior, self, X, self._labels(y), result="model")
+        self._finite(rounded(posterior.coefficients), _UNRESOLVED)
         return posterior
 
     def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
         """Laplace's approximation to `log p(y | X)`, summed over the latent functions."""
-        return self._finite(_evidence(self, *self._checked(X, y)), _UNRESOLVED)
+        evidence = solved(_evidence, self, X, self._labels(y), result="number")
+        return self._finite(evidence, _UNRESOLVED)
 
-    def _checked(self, X: Any, y: Any) -> tuple[Array, Array]:
-        known = on_host(y)
-        X, y = paired_samples(X, y)
-        if y.size != len(y):
-            raise ValueError(f"y must hold one class index a sample; got shape {y.shape}.")
+    def _labels(self, y: Any) -> Any:
+        known, labels = on_host(y), as_samples(y, "y")
+        if labels.size != len(labels):
+            raise ValueError(f"y must hold one class index a sample; got shape {labels.shape}.")
         if known is not None:
             require_labels(known.ravel(), self.num_classes)
-        return X, y
+        return labels
+
+    def _float32_suffices(self, X: Array) -> Array:
+        return float32_resolves(_LEAST_NOISE, Covariance.of(self.kernel, X), X)
 
 
-@eqx.filter_jit
+def _posterior(model: GaussianProcessClassifier, X: Array, y: Array) -> ClassifierPosterior:
+    return _laplace(model, X, y, SOLVE_COPIES)[0]
+
+
 def _evidence(model: GaussianProcessClassifier, X: Array, y: Array) -> Array:
     return _laplace(model, X, y, GRADIENT_COPIES)[1]
 
 
-@eqx.filter_jit
 def _laplace(
     model: GaussianProcessClassifier, X: Array, y: Array, copies: int
 ) -> tuple[ClassifierPosterior, Array]:
@@ -150,7 +158,8 @@ def _log_joint(gram: Array, targets: Array, coefficients: Array) -> Array:
 def _curvature(gram: Array, latent: Array) -> tuple[Array, CholeskySystem]:
     """`W^½`, and `I + W^½ K W^½`, whose eigenvalues are at least 1 however singular `K` is."""
     root = jnp.exp((jax.nn.log_sigmoid(latent) + jax.nn.log_sigmoid(-latent)) / 2)
-    return root, CholeskySystem.of(jnp.outer(root, root) * gram, jnp.ones((), gram.dtype))
+    one = jnp.ones((), gram.dtype)  # with no scale for its errors, the factor adds no more
+    return root, CholeskySystem.of(jnp.outer(root, root) * gram, one, scale=0 * one)
 
 
 def _newton_step(gram: Array, targets: Array, coefficients: Array) -> Array:

@@ -1,19 +1,17 @@
 """Any kernel as `G ⊗ a`, the form that the solvers take."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import paramax
-from jaxtyping import Array, Inexact, PRNGKeyArray
+from jaxtyping import Array, Inexact
 
 from .. import linalg
-from ..checks import require_count, require_key
 from ..kernels import MatrixKernel, Separable
 from ..kernels.common import AbstractKernel
-from ..linalg.systems import CholeskySystem, rounding_error
 
 
 class Covariance(eqx.Module):
@@ -48,7 +46,7 @@ class Covariance(eqx.Module):
         return y.reshape(len(y) * self.block, self.p, math.prod(y.shape[1:]) // self.size)
 
     def by_sample(self, gram: Inexact[Array, "N columns"]) -> Inexact[Array, "N t block"]:
-        return gram.reshape(len(gram), -1, self.block)
+        return gram.reshape(len(gram), gram.shape[1] // self.block, self.block)
 
     def diagonal_blocks(self, X: Array) -> Inexact[Array, "n block block"]:
         return self.kernel.diag(X).reshape(len(X), self.block, self.block)
@@ -63,21 +61,3 @@ class Covariance(eqx.Module):
             return values
         split = values.reshape(-1, self.p, values.shape[-1])
         return linalg.einsum("pq,iqk->ipk", self.a, split).reshape(values.shape)
-
-
-def gaussian_draws(
-    covariance: Inexact[Array, "N N"],
-    prior_variance: Array,
-    columns: int,
-    count: Any,
-    key: PRNGKeyArray,
-) -> Inexact[Array, "count N columns"]:
-    """Centered draws, from a covariance that is only as accurate as the prior's."""
-    require_key(key)
-    size = len(covariance)
-    least = rounding_error(size, covariance.dtype) * prior_variance
-    system = CholeskySystem.of(covariance, least, scale=prior_variance)
-    normals = jax.random.normal(
-        key, (require_count(count, "num_samples"), size, columns), covariance.dtype
-    )
-    return linalg.einsum("il,slk->sik", system.factor, normals)

@@ -5,11 +5,15 @@ import abc
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Inexact
 
+from ..linalg import squared_modulus
 from ..linalg.systems import System, factorize
 from .covariance import Covariance
 from .posterior import Posterior
+
+_PROBES = 4
 
 
 class Inference(eqx.Module):
@@ -25,6 +29,17 @@ class Inference(eqx.Module):
 
     @abc.abstractmethod
     def leave_one_out_residuals(self) -> Inexact[Array, "n ..."]: ...
+
+    @abc.abstractmethod
+    def fit_sensitivity(self, added: Array) -> Float[Array, ""]:
+        """The mean squared change of the fitted values, were the noise less by `added`."""
+
+    @abc.abstractmethod
+    def likelihood_sensitivity(self, added: Array) -> Float[Array, ""]:
+        """The change of the log likelihood, likewise."""
+
+    def leave_one_out_error(self) -> Float[Array, ""]:
+        return squared_modulus(self.leave_one_out_residuals()).mean()
 
     @abc.abstractmethod
     def _energy(self) -> Float[Array, ""]:
@@ -58,6 +73,15 @@ class Exact(Inference):
         return self._solve_blocks(
             self.system.inverse_blocks(self.prior.block), self._coefficients()
         )
+
+    def fit_sensitivity(self, added: Array) -> Array:
+        return squared_modulus(added * self._coefficients()).mean()
+
+    def likelihood_sensitivity(self, added: Array) -> Array:
+        shape = (*self.prior.stacked(self.y).shape[:2], _PROBES)
+        probes = jnp.asarray(np.random.default_rng(0).normal(size=shape))
+        inverse_trace = (probes * self.system.solve(probes)).real.sum() / _PROBES
+        return added * (self._columns * inverse_trace + squared_modulus(self._coefficients()).sum())
 
     def _coefficients(self) -> Array:
         return self.system.solve(self.prior.stacked(self.y)).reshape(self.y.shape)

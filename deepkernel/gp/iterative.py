@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..kernels import Kernel
-from ..linalg.systems import CholeskySystem, linear_solve, rounding_error
-from .sparse import center_system
+from ..linalg.systems import CholeskySystem, linear_solve
+from .precision import center_system
 
 _PILOT_ROWS_PER_CENTER = 4
 _PILOT_TILE = 2048
@@ -34,9 +34,7 @@ def ridge_coefficients(
     """
     largest = jax.lax.stop_gradient(jnp.abs(y).max(axis=0, keepdims=True))
     y = y / jnp.where(largest == 0, 1, largest)  # squares must neither overflow nor vanish
-    gram = kernel.gram(centers)
-    factor, scale = center_system(gram).factor, jnp.diagonal(gram).real.mean()
-    noise = jnp.maximum(noise, rounding_error(len(centers), factor.dtype) * scale)
+    factor = center_system(kernel.gram(centers)).factor
     precondition = _preconditioner(kernel, X, centers, factor, noise)
 
     def slopes(weights: Array, targets: Array | None = None) -> Array:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..checks import as_inexact, as_samples, nonnegative, on_host, require_finite
-from ..kernels import RBF, Scaled, Sum
+from ..kernels import RBF, MatrixKernel, Scaled, Sum
 from ..kernels.common import AbstractKernel
 from ..kernels.lengthscale import per_coordinate
 
@@ -23,11 +23,11 @@ class Measure(eqx.Module):
     """A probability measure that kernels can be integrated against."""
 
     @abc.abstractmethod
-    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Inexact[Array, " n"]:
-        """`∫ k(x_i, z) dν(z)` for each sample."""
+    def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Inexact[Array, "n ..."]:
+        """`∫ k(x_i, z) dν(z)` for each sample: a number, or a matrix if the kernel's values are."""
 
     @abc.abstractmethod
-    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Float[Array, ""]:
+    def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Inexact[Array, "..."]:
         """`∬ k dν dν`, on the space of the samples `X`."""
 
 
@@ -46,13 +46,18 @@ class EmpiricalMeasure(Measure):
         self.weights = require_finite(weights / weights.sum(), "The weights must not all be zero.")
 
     def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
+        X = as_samples(X, "X")
+        size = (kernel.value_size(X),) if isinstance(kernel, MatrixKernel) else ()
+
         def mean(x: Array) -> Array:
-            return linalg.matmul(kernel.gram(x[None], self.points)[0], self.weights)
+            blocks = kernel.gram(x[None], self.points).reshape(*size, len(self.points), *size)
+            return linalg.einsum("alb,l->ab" if size else "l,l->", blocks, self.weights)
 
         return linalg.map_rows(mean, X, self.points.size)
 
     def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
-        return linalg.matmul(self.weights, self.kernel_mean(kernel, self.points)).real
+        total = linalg.einsum("l,l...->...", self.weights, self.kernel_mean(kernel, self.points))
+        return total if total.ndim else total.real
 
 
 class _ClosedForm(Measure):
@@ -65,10 +70,10 @@ class _ClosedForm(Measure):
     def _unit_integral(self, lengthscale: Array, X: Array) -> Array: ...
 
     def kernel_mean(self, kernel: AbstractKernel, X: Array) -> Array:
-        return _over_terms(self._unit_mean, kernel, X)
+        return _over_terms(self._unit_mean, kernel, as_samples(X, "X"))
 
     def kernel_integral(self, kernel: AbstractKernel, X: Array) -> Array:
-        return _over_terms(self._unit_integral, kernel, X)
+        return _over_terms(self._unit_integral, kernel, as_samples(X, "X"))
 
 
 class GaussianMeasure(_ClosedForm):

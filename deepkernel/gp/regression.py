@@ -1,7 +1,8 @@
 """Kernel ridge and Gaussian process regression: two readings of one computation."""
 
 import abc
-import warnings
+import dataclasses
+from dataclasses import dataclass
 from typing import Any, Self
 
 import equinox as eqx
@@ -10,15 +11,15 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .. import linalg
 from ..checks import (
+    NumericalError,
     as_samples,
     on_host,
-    paired_samples,
     require_count,
     require_finite,
     require_key,
     require_sample_shape,
+    with_all_digits,
 )
 from ..kernels import Kernel
 from ..layers.spec import unit_of
@@ -27,11 +28,16 @@ from ..models.building import choose_centers
 from ..parameters import InUnits, Positive, frozen, is_fixed, positive_scalar, value_of
 from . import objectives
 from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel, checked_kernel
-from .covariance import Covariance, gaussian_draws
+from .covariance import Covariance
+from .draws import gaussian_draws
 from .inference import Exact, Inference
 from .iterative import ridge_coefficients
 from .posterior import NOT_FINITE, Expansion, Posterior
+from .precision import float32_resolves, is_negligible, least_noise, precisely, solved
 from .sparse import Sparse
+
+_NEGLIGIBLE_NATS = 0.02
+_TINY = 1e-30
 
 
 class Regressor(ClosedFormModel):
@@ -78,10 +84,12 @@ class Regressor(ClosedFormModel):
     @abc.abstractmethod
     def _noise(self, samples: int) -> Array: ...
 
+    @abc.abstractmethod
+    def _noise_parameter(self) -> Positive: ...
+
     def condition(self, X: Any, y: Any) -> Posterior:
-        posterior = self._infer("posterior", X, y, SOLVE_COPIES)
-        self._finite(posterior.coefficients, NOT_FINITE)
-        _warn_of_raised_noise(self._noise(len(X)), posterior.noise_variance, y)
+        posterior = solved(_Question("posterior", SOLVE_COPIES), self, X, y, result="model")
+        self._resolved(posterior.coefficients, X)
         return posterior
 
     def solve_iteratively(
@@ -94,8 +102,8 @@ class Regressor(ClosedFormModel):
         """
         if self._centers is None or not isinstance(self.kernel, Kernel):
             raise ValueError("solve_iteratively needs centers and a scalar kernel. Use condition.")
-        X, y = paired_samples(X, y)
-        mean = _iterate(self, X, y, tolerance, require_count(max_passes, "max_passes"))
+        iterate = eqx.Partial(_iterate, tolerance, require_count(max_passes, "max_passes"))
+        mean = solved(iterate, self, X, y, result="model")
         message = (
             f"Conjugate gradients did not reach {tolerance:g} in {max_passes} passes. Raise the "
             "ridge or noise, tolerance or max_passes, or enable jax_enable_x64."
@@ -105,15 +113,49 @@ class Regressor(ClosedFormModel):
 
     def leave_one_out_residuals(self, X: Any, y: Any) -> Inexact[Array, "n ..."]:
         """Each target less its prediction from all the others, at the same noise and centers."""
-        residuals = self._infer("leave_one_out_residuals", X, y, GRADIENT_COPIES)
-        return self._finite(residuals, NOT_FINITE)
+        return self._infer("leave_one_out_residuals", X, y, "array")
 
     def leave_one_out_error(self, X: Any, y: Any) -> Float[Array, ""]:
         """The mean square of those residuals."""
-        return linalg.squared_modulus(self.leave_one_out_residuals(X, y)).mean()
+        return self._infer("leave_one_out_error", X, y, "number")
 
-    def _infer(self, question: str, X: Any, y: Any, copies: int) -> Any:
-        return _answer(self, question, *paired_samples(X, y), copies)
+    def _infer(self, method: str, X: Any, y: Any, result: str) -> Array:
+        return self._resolved(
+            solved(_Question(method, GRADIENT_COPIES), self, X, y, result=result), X
+        )
+
+    def _resolved(self, values: Array, X: Any) -> Array:
+        known = on_host(values)
+        if known is not None and not np.isfinite(known).all():
+            noise, least = on_host(self._noise(len(X))), on_host(self._least_noise(X))
+            if noise is not None and least is not None and noise < least < np.inf:
+                raise NumericalError(
+                    f"Even float64 cannot resolve a noise variance of {noise:.3g} beside this "
+                    f"kernel's values. Raise it (for ridge, n·ridge) above {least:.2g}, or center "
+                    "and scale the data and lower the kernel's variance."
+                )
+        return self._finite(values, NOT_FINITE)
+
+    def _least_noise(self, X: Any) -> Array:
+        return _least_noise(self, as_samples(X, "X"))
+
+    def _float32_suffices(self, X: Array) -> Array:
+        centers = self.centers
+        if centers is not None:
+            X = require_sample_shape(X, centers.shape[1:])
+            require_memory(len(centers), X.dtype, SOLVE_COPIES, "Use fewer centers.")
+        return float32_resolves(self._noise(len(X)), Covariance.of(self.kernel, X), X, centers)
+
+    def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
+        """On exact targets, the likeliest noise is zero. One that trains stops short of that."""
+        parameter = self._noise_parameter()
+        if not isinstance(parameter, Positive) or is_fixed(parameter):
+            return self, 0
+        least = jnp.maximum(self._least_noise(X), _TINY)
+        shortfall = jnp.log(least) - jnp.log(self._noise(len(X)))
+        lifted = paramax.unwrap(parameter.log_value) + jnp.maximum(shortfall + 0.1, 0)
+        model = eqx.tree_at(lambda model: model._noise_parameter().log_value, self, lifted)
+        return model, 2 * jnp.maximum(shortfall + 1, 0) ** 2
 
 
 class GaussianProcess(Regressor):
@@ -130,21 +172,19 @@ class GaussianProcess(Regressor):
     def _noise(self, samples: int) -> Array:
         return self.noise_variance
 
+    def _noise_parameter(self) -> Positive:
+        return self._noise_variance
+
     def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
         """`log p(y | X)`, or in the sparse form Titsias's lower bound on it."""
-        return self._finite(
-            self._infer("log_marginal_likelihood", X, y, GRADIENT_COPIES), NOT_FINITE
-        )
+        return self._infer("log_marginal_likelihood", X, y, "number")
 
     def sample(self, X: Any, num_samples: int = 1, *, key: PRNGKeyArray) -> Array:
         """Draws from the prior: `(num_samples, n)`, or `(num_samples, n, d)` for `d×d` values."""
-        X = as_samples(X, "X")
-        prior = Covariance.of(self.kernel, X)
-        require_memory(len(X) * prior.size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
-        gram = prior.lifted(prior.kernel.gram(X)[None])[0]
-        draws = gaussian_draws(gram, jnp.diagonal(gram).real.mean(), 1, num_samples, key)
-        shape = (len(X), prior.size) if prior.size > 1 else (len(X),)
-        return self._finite(draws.reshape(-1, *shape), NOT_FINITE)
+        require_key(key)
+        options = require_count(num_samples, "num_samples"), key, jnp.result_type(float)
+        draws = precisely(_prior_draws, self.kernel, with_all_digits(X, "X"), *options)
+        return self._finite(draws, NOT_FINITE)
 
 
 class KernelRidge(Regressor):
@@ -164,38 +204,61 @@ class KernelRidge(Regressor):
     def _noise(self, samples: int) -> Array:
         return samples * self.ridge
 
+    def _noise_parameter(self) -> Positive:
+        return self._ridge
 
-def _warn_of_raised_noise(asked: Any, used: Any, y: Any) -> None:
-    asked, used, y = map(on_host, (asked, used, y))
-    if asked is None or used is None or y is None:
-        return
-    if 0 < 1e-2 * np.mean(np.abs(y.astype(complex)) ** 2) < used - asked:
-        warnings.warn(
-            f"{used.dtype} cannot resolve the noise variance {asked:.3g} beside this kernel's "
-            f"values, so {used:.3g} is used. Standardize inputs and targets, or enable "
-            "jax_enable_x64.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
+
+@dataclass(frozen=True)
+class _Question:
+    """A method of `Inference`, as a function of a model and its data."""
+
+    method: str
+    copies: int
+
+    def __call__(self, model: Regressor, X: Array, y: Array) -> Any:
+        centers, asked = model.centers, model._noise(len(X))
+        prior, is_wide = Covariance.of(model.kernel, X), X.real.dtype == jnp.float64
+        noise = jnp.maximum(asked, _least_noise(model, X)) if is_wide else asked
+        inference: Inference
+        if centers is None:
+            remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
+            require_memory(len(X) * prior.block, X.dtype, self.copies, remedy)
+            inference = Exact(prior, X, y, noise)
+        else:
+            require_memory(len(centers) * prior.block, X.dtype, self.copies, "Use fewer centers.")
+            inference = Sparse(prior, require_sample_shape(X, centers.shape[1:]), y, noise, centers)
+        answer = getattr(inference, self.method)()
+        added = inference.system.noise - asked
+        is_right = self._is_harmless(added, inference) if is_wide else added <= 1e-3 * asked
+        unless_wrong = jnp.where(is_right, 1, jnp.nan)
+        if isinstance(answer, Posterior):
+            return dataclasses.replace(answer, _coefficients=answer._coefficients * unless_wrong)
+        return answer * unless_wrong
+
+    def _is_harmless(self, added: Array, inference: Inference) -> Array:
+        """Whether the noise that was `added`, for the sake of the factor, changes nothing."""
+        if self.method == "log_marginal_likelihood":
+            return inference.likelihood_sensitivity(added) <= _NEGLIGIBLE_NATS
+        return is_negligible(jnp.maximum(added, inference.fit_sensitivity(added)), inference.y)
 
 
 @eqx.filter_jit
-def _answer(model: Regressor, question: str, X: Array, y: Array, copies: int) -> Any:
-    centers, noise = model.centers, model._noise(len(X))
-    prior = Covariance.of(model.kernel, X)
-    inference: Inference
-    if centers is None:
-        remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
-        require_memory(len(X) * prior.block, X.dtype, copies, remedy)
-        inference = Exact(prior, X, y, noise)
-    else:
-        require_memory(len(centers) * prior.block, X.dtype, copies, "Use fewer centers.")
-        inference = Sparse(prior, require_sample_shape(X, centers.shape[1:]), y, noise, centers)
-    return getattr(inference, question)()
+def _least_noise(model: Regressor, X: Array) -> Array:
+    return least_noise(Covariance.of(model.kernel, X), X, model.centers)
 
 
-@eqx.filter_jit
-def _iterate(model: Regressor, X: Array, y: Array, tolerance: float, max_passes: int) -> Expansion:
+def _prior_draws(kernel: Any, X: Array, count: int, key: PRNGKeyArray, dtype: Any) -> Array:
+    prior = Covariance.of(kernel, X)
+    shape = (count, len(X), prior.size) if prior.size > 1 else (count, len(X))
+    if len(X) == 0:
+        return jnp.zeros(shape, X.dtype)
+    require_memory(len(X) * prior.size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
+    gram = prior.lifted(prior.kernel.gram(X)[None])[0]
+    mean, scale = jnp.zeros((len(gram), 1)), jnp.diagonal(gram).real.mean()
+    return gaussian_draws(mean, gram, scale, count, key, dtype).reshape(shape)
+
+
+def _iterate(tolerance: float, max_passes: int, model: Regressor, X: Array, y: Array) -> Expansion:
     centers, prior = model.centers, Covariance.of(model.kernel, X)
     assert isinstance(prior.kernel, Kernel)
     require_memory(len(centers), X.dtype, GRADIENT_COPIES, "Use fewer centers.")

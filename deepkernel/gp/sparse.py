@@ -9,13 +9,13 @@ import paramax
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
-from ..linalg.systems import CholeskySystem, factorize, rounding_error
+from ..linalg.systems import CholeskySystem, factorize
 from .covariance import Covariance
 from .inference import Inference
 from .posterior import CenterBasis, Posterior
+from .precision import center_system
 
 _CHUNK = 4096  # samples whose features are held at once
-_CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
 
 
 class Sparse(Inference):
@@ -84,6 +84,14 @@ class Sparse(Inference):
 
         return linalg.map_tiles(residuals, _CHUNK, self.X, self.y)
 
+    def fit_sensitivity(self, added: Array) -> Array:
+        return (
+            added * (self.weights.conj() * self.prior.times_a(self.weights)).real.sum()
+        ) / self.y.size
+
+    def likelihood_sensitivity(self, added: Array) -> Array:
+        return added / self.system.noise * self.y.size
+
     def _features(self, X: Array) -> tuple[Inexact[Array, "M N"], Inexact[Array, "n b b"]]:
         cross = linalg.adjoint(self.prior.kernel.gram(X, self.centers))
         features, explained = self.basis.features(self.prior.by_sample(cross))
@@ -98,13 +106,6 @@ class Sparse(Inference):
         log_determinant = self.system.log_determinant() + spare_rows * jnp.log(noise)
         penalty = self.unexplained * (1 if prior.a is None else jnp.trace(prior.a).real) / noise
         return self.misfit / noise + self._columns * (log_determinant + penalty)
-
-
-def center_system(gram: Inexact[Array, "M M"]) -> CholeskySystem:
-    """The centers' Gram matrix with its jitter."""
-    eps = float(jnp.finfo(gram.dtype).eps)
-    least = max(rounding_error(len(gram), gram.dtype), _CENTER_JITTER * eps)
-    return CholeskySystem.of(gram, least * jnp.diagonal(gram).real.mean())
 
 
 def _explained_variance(system: CholeskySystem, rotation: Array) -> Callable[[Array], Array]:

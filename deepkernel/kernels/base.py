@@ -119,7 +119,9 @@ class Composed(GramKernel):
 
     def _features(self, X: Array) -> Array:
         # A kernel is a function of its inputs, so dropout is off.
-        return as_inexact(jax.vmap(eqx.nn.inference_mode(paramax.unwrap(self._transform)))(X))
+        transform = eqx.nn.inference_mode(paramax.unwrap(self._transform))
+        with jax.default_matmul_precision("highest"):
+            return as_inexact(jax.vmap(transform)(X))
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         features = self._features

@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import paramax
 from jaxtyping import Array, Inexact
 
 from .. import linalg
-from ..checks import as_inexact, as_samples, require_distinct_when_cast, require_finite
+from ..checks import as_inexact, as_samples, is_traced, require_distinct_when_cast, require_finite
 
 _TILE_COLUMNS = 4096
 
@@ -86,7 +87,10 @@ class AbstractKernel(eqx.Module):
 
 @eqx.filter_jit
 def _call_unwrapped(kernel: AbstractKernel, method: str, *arguments: Any) -> Array:
-    return getattr(paramax.unwrap(kernel), method)(*arguments)
+    # Values in float64 must not carry the errors of float32, nor any the errors of TF32.
+    kernel, arguments = linalg.in_one_precision((kernel, arguments))
+    with jax.default_matmul_precision("highest"):
+        return getattr(paramax.unwrap(kernel), method)(*arguments)
 
 
 def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
@@ -100,12 +104,15 @@ def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
         raise ValueError(
             f"A kernel compares samples of one shape; got {X.shape[1:]} and {Z.shape[1:]}."
         )
-    if not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(given)):
-        together = np.concatenate(
-            [np.reshape(samples, (len(samples), *X.shape[1:])) for samples in given]
-        )
-        require_distinct_when_cast(together, "X and Z")
-    dtype = jax.numpy.result_type(X, Z)
+    dtype = jnp.result_type(X, Z)
+    if not any(isinstance(x, Array) and eqx.is_inexact_array(x) for x in jax.tree.leaves(given)):
+        # The cast may merge a sample of one set with a sample of the other.
+        arrays = jnp if is_traced(given) else np
+        parts = [arrays.asarray(part).reshape(len(part), *X.shape[1:]) for part in given]
+        if is_traced(given):
+            X, Z = jnp.split(as_samples(jnp.concatenate(parts), "X and Z"), [len(X)])
+        else:
+            require_distinct_when_cast(np.concatenate(parts), "X and Z")
     return X.astype(dtype), Z.astype(dtype)
 
 

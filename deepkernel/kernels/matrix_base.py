@@ -1,8 +1,9 @@
 """Algebra-valued kernels: the interface, the separable kernel, sums and multiples."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from .. import linalg
 from ..algebras import Algebra, Full
 from ..checks import as_inexact, as_samples, on_host
 from ..parameters import Positive, PositiveDefinite, positive_scalar, value_of
-from .base import Kernel
+from .base import Kernel, Scaled
 from .common import AbstractKernel, checked_pair, tiled_product
 
 # Maps coefficients of shape (m, d, k) to the values `Σ_l k(x_i, z_l) c_l` of shape (n, d, k).
@@ -34,13 +35,13 @@ class MatrixKernel(AbstractKernel):
 
     def gram_operator(self, X: Any) -> linalg.GramOperator:
         """`gram(X)` as a matrix-free Lineax operator."""
-        X = as_samples(X, "X")
-        kernel = paramax.unwrap(self)
-        diagonal = jnp.diagonal(kernel._diag(X), axis1=1, axis2=2)
-        product = kernel._block_product(X, None)
-        return linalg.GramOperator(
-            lambda vector: product(vector.reshape(*diagonal.shape, 1)).ravel(), diagonal.ravel()
-        )
+        kernel, X = paramax.unwrap(linalg.in_one_precision((self, as_samples(X, "X"))))
+        with jax.default_matmul_precision("highest"):
+            diagonal = jnp.diagonal(kernel._diag(X), axis1=1, axis2=2)
+            product = kernel._block_product(X, None)
+            return linalg.GramOperator(  # which traces the product now
+                lambda vector: product(vector.reshape(*diagonal.shape, 1)).ravel(), diagonal.ravel()
+            )
 
     def value_size(self, X: Inexact[Array, "n ..."]) -> int:
         """The `d` of this kernel's values on samples like `X`."""
@@ -52,13 +53,18 @@ class MatrixKernel(AbstractKernel):
             )
         return shape[0]
 
-    def over(self, algebra: Algebra) -> Self:
+    def over(self, algebra: Algebra) -> "MatrixKernel":
         """This kernel for coefficients in `algebra`, from which separable parts take their `d`."""
 
         def is_part(node: Any) -> bool:
             return isinstance(node, MatrixKernel) and node is not self
 
-        return jax.tree.map(lambda x: x.over(algebra) if is_part(x) else x, self, is_leaf=is_part)
+        sized = jax.tree.map(lambda x: x.over(algebra) if is_part(x) else x, self, is_leaf=is_part)
+        return sized._simplified()
+
+    def _simplified(self) -> "MatrixKernel":
+        """The same kernel, as a `Separable` if it is one, since layers and solvers use that."""
+        return self
 
     def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"] | None:
         """The Gram matrix of this kernel's scalar factor, if it has one."""
@@ -94,13 +100,25 @@ class MatrixKernel(AbstractKernel):
         )
 
     def __add__(self, other: Any) -> Any:
-        return MatrixSum(self, other) if isinstance(other, AbstractKernel) else NotImplemented
+        return (
+            MatrixSum(self, other)._simplified()
+            if isinstance(other, AbstractKernel)
+            else NotImplemented
+        )
 
     def __radd__(self, other: Any) -> Any:
-        return MatrixSum(other, self) if isinstance(other, AbstractKernel) else NotImplemented
+        return (
+            MatrixSum(other, self)._simplified()
+            if isinstance(other, AbstractKernel)
+            else NotImplemented
+        )
 
     def __mul__(self, other: Any) -> Any:
-        return NotImplemented if isinstance(other, AbstractKernel) else MatrixScaled(self, other)
+        return (
+            NotImplemented
+            if isinstance(other, AbstractKernel)
+            else MatrixScaled(self, other)._simplified()
+        )
 
     __rmul__ = __mul__
 
@@ -190,6 +208,12 @@ class MatrixSum(MatrixKernel):
         left, right = (part._block_product(X, Z) for part in self._parts(X))
         return lambda coefficients: left(coefficients) + right(coefficients)
 
+    def _simplified(self) -> MatrixKernel:
+        left, right = self.left, self.right
+        if not (_is_scalar(left) and _is_scalar(right)):
+            return self
+        return Separable(left.kernel + right.kernel, algebra=right.algebra or left.algebra)
+
     def _parts(self, X: Array) -> tuple[MatrixKernel, MatrixKernel]:
         return of_one_size(self.left, X, self.right, X)
 
@@ -211,6 +235,11 @@ class MatrixScaled(MatrixKernel):
     def _block_product(self, X: Array, Z: Array | None) -> BlockProduct:
         product = self.kernel._block_product(X, Z)
         return lambda coefficients: self.scale * product(coefficients)
+
+    def _simplified(self) -> MatrixKernel:
+        if not isinstance(self.kernel, Separable):
+            return self
+        return eqx.tree_at(lambda k: k.kernel, self.kernel, Scaled(self.kernel.kernel, self._scale))
 
 
 def as_matrix_kernel(kernel: Any) -> MatrixKernel:
@@ -244,5 +273,5 @@ def of_one_size(
     return first, second
 
 
-def _is_scalar(kernel: MatrixKernel) -> bool:
+def _is_scalar(kernel: MatrixKernel) -> TypeGuard[Separable]:
     return isinstance(kernel, Separable) and kernel._a is None

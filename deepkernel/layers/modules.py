@@ -24,11 +24,12 @@ def apply_link(
                 f"samples of shape {X.shape[1:]}."
             )
         X = X.reshape(len(X), size)
-    if key is None:
-        return jax.vmap(eqx.nn.inference_mode(link))(X)
-    if "key" not in inspect.signature(link).parameters:
-        return jax.vmap(link)(X)
-    return jax.vmap(lambda x, key: link(x, key=key))(X, jax.random.split(key, len(X)))
+    with jax.default_matmul_precision("highest"):  # the outputs may feed a Gram matrix
+        if key is None:
+            return jax.vmap(eqx.nn.inference_mode(link))(X)
+        if "key" not in inspect.signature(link).parameters:
+            return jax.vmap(link)(X)
+        return jax.vmap(lambda x, key: link(x, key=key))(X, jax.random.split(key, len(X)))
 
 
 def _vector_size(module: Any) -> int | None:

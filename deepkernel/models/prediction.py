@@ -1,7 +1,7 @@
 """Running a model on any number of samples, in fixed memory and with few compilations."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -19,9 +19,11 @@ from ..checks import (
     checked_samples,
     is_traced,
     require_sample_shape,
+    with_all_digits,
     working_dtype,
 )
 from ..layers import apply_link
+from ..linalg.float64 import is_widened
 
 
 @eqx.filter_jit
@@ -33,6 +35,8 @@ def prepared(model: Any) -> Any:
 @eqx.filter_jit
 def forward(model: Any, X: Array, key: PRNGKeyArray | None = None) -> Shaped[Array, "n ..."]:
     """A prepared model on one batch: a `DeepRKHM`, or any module of one sample."""
+    if is_widened(model):
+        return linalg.in_float64(forward, model, X, key)
     return model.forward(X, key=key) if hasattr(model, "forward") else apply_link(model, X, key)
 
 
@@ -48,11 +52,20 @@ def predict(
     if is_traced((model, X)):
         if mesh is not None:
             raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
-        return linalg.map_tiles(lambda rows: forward(model, rows), sizes[-1], as_inexact(X))
+        if is_widened(model):
+            return _in_float64(_in_tiles, model, with_all_digits(X, "X"), sizes[-1])
+        return _in_tiles(model, as_inexact(X), sizes[-1])
     sizes = [size * (1 if mesh is None else mesh.size) for size in sizes]
     size = next((size for size in sizes if size >= len(X)), sizes[-1])
     function = eqx.Partial(forward if mesh is None else _forward_on, devices.replicate(model, mesh))
-    return jax.device_put(in_chunks(function, X, size, mesh))
+    return jax.device_put(in_chunks(function, X, size, mesh, all_digits=is_widened(model)))
+
+
+def _in_tiles(model: Any, X: Array, size: int) -> Array:
+    return linalg.map_tiles(lambda rows: forward(model, rows), size, X)
+
+
+_in_float64 = eqx.filter_jit(linalg.in_float64)
 
 
 @eqx.filter_jit
@@ -61,12 +74,20 @@ def _forward_on(model: Any, X: Array, mesh: Mesh) -> Array:
         return devices.joined(forward(model, X))
 
 
-def in_chunks(function: Callable[..., Any], X: Any, size: int, mesh: Mesh | None = None) -> Any:
+def in_chunks(
+    function: Callable[..., Any],
+    X: Any,
+    size: int,
+    mesh: Mesh | None = None,
+    *,
+    all_digits: bool = False,
+) -> Any:
     """A compiled function of `size` rows, on any number of them. Its results come as NumPy."""
+    dtype = np.result_type(X.dtype, np.float64) if all_digits else working_dtype(X.dtype)
 
     def launch(start: int) -> Any:
         # Padding and joining in NumPy: in JAX, each new length would compile them again.
-        rows = X[start : start + size].astype(working_dtype(X.dtype), copy=False)
+        rows = X[start : start + size].astype(dtype, copy=False)
         padding = [(0, size - len(rows))] + [(0, 0)] * (X.ndim - 1)
         padded = np.pad(rows, padding, mode="edge" if len(rows) else "constant")
         chunk = devices.distribute(padded.__getitem__, padded.shape, 0, mesh)
@@ -74,15 +95,35 @@ def in_chunks(function: Callable[..., Any], X: Any, size: int, mesh: Mesh | None
 
     # Each chunk is launched before the one before it is fetched, so the device does not idle.
     launched = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [None])
-    chunks = [jax.tree.map(np.array, chunk) for chunk, _ in itertools.pairwise(launched)]
-    return jax.tree.map(lambda *parts: _checked(np.concatenate(parts)[: len(X)]), *chunks)
+    return joined((chunk for chunk, _ in itertools.pairwise(launched)), len(X))
 
 
-def _checked(outputs: np.ndarray) -> np.ndarray:
-    if not np.isfinite(outputs).all():
-        raise NumericalError(
-            f"The prediction for row {np.argwhere(~np.isfinite(outputs))[0, 0]} is not finite. "
-            "Check that the row is on the training data's scale, that the model's parameters are "
-            "finite, and that its kernels are positive definite."
-        )
+def joined(chunks: Iterable[Any], count: int) -> Any:
+    """The first `count` rows of trees of arrays, checked, holding one chunk at a time."""
+    wholes, structure, start = [], None, 0
+    for chunk in chunks:
+        parts, structure = jax.tree.flatten(chunk)
+        parts = [np.asarray(part)[: count - start] for part in parts]
+        wholes = wholes or [np.empty((count, *part.shape[1:]), part.dtype) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[start : start + len(part)] = _checked(part, start)
+        start += len(parts[0])
+    assert structure is not None
+    return jax.tree.unflatten(structure, wholes)
+
+
+def _checked(outputs: np.ndarray, first_row: int) -> np.ndarray:
+    if outputs.dtype.kind != "U" and not np.isfinite(outputs).all():
+        raise NotFinite(first_row + np.argwhere(~np.isfinite(outputs))[0, 0])
     return outputs
+
+
+class NotFinite(NumericalError):
+    """Its one argument is the row."""
+
+    def __str__(self) -> str:
+        return (
+            f"The prediction for row {self.args[0]} is not finite. Check that the row is on the "
+            "training data's scale, that the model's parameters are finite, and that its kernels "
+            "are positive definite."
+        )

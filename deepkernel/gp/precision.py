@@ -1,0 +1,144 @@
+"""The precision that a closed form needs: float32 where that gives its answer, else float64."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .. import linalg
+from ..checks import on_host, paired_samples, with_all_digits
+from ..linalg.float64 import in_float64, in_float64_unless, is_widened
+from ..linalg.systems import CholeskySystem
+from .covariance import Covariance
+
+CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
+
+# How many times the Gram matrix's rounding error the noise must be.
+_FLOAT32_MARGIN, _FLOAT64_MARGIN = 1000, 30
+_NEGLIGIBLE = 1e-6  # of a variance
+_PILOT_ROWS = 256
+_SMALL = 256  # rows, up to which compiling a float32 branch as well costs more than it saves
+
+
+def solved(
+    function: Callable[[Any, Array, Array], Any], model: Any, X: Any, y: Any, *, result: str
+) -> Any:
+    """`function(model, X, y)`, in float32 if `model._float32_suffices` and otherwise in float64.
+
+    A `result` that is a `"model"` keeps the digits that it was computed with. Under `jit` only a
+    `"number"` can be computed either way, and anything else takes float64.
+    """
+    data = paired_samples(X, y)
+    suffices: Any = False if jax.enable_x64.value else _float32_suffices(model, data[0])
+    known = on_host(suffices)
+    if known:
+        return _in_float32(function, model, *data)
+    data = with_all_digits(X, "X"), with_all_digits(y, "y")
+    if known is None and result == "number" and len(data[0]) > _SMALL:
+        return _in_either(suffices, function, model, *data)
+    return precisely(function, model, *data, rounded=result != "model")
+
+
+_in_float32 = eqx.filter_jit(lambda function, *arguments: function(*arguments))
+precisely = eqx.filter_jit(in_float64)
+
+
+@eqx.filter_jit
+def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any) -> Array:
+    try:
+        return in_float64_unless(suffices, function, *arguments)
+    except MemoryError:  # float32 may still fit, and suffice
+        return function(*linalg.in_one_precision(arguments)) * jnp.where(suffices, 1, jnp.nan)
+
+
+@eqx.filter_jit
+def _float32_suffices(model: Any, X: Array) -> Bool[Array, ""]:
+    arrays, rest = eqx.partition(model, eqx.is_array)
+    arrays, X = jax.lax.stop_gradient((arrays, X))
+    return eqx.combine(arrays, rest)._float32_suffices(X)
+
+
+def float32_resolves(
+    noise: Any, prior: Covariance, X: Array, centers: Array | None = None
+) -> Bool[Array, ""]:
+    """Whether rounding is slight beside the noise, and beside the variance that the data leaves."""
+    error = _error_in_ulps(prior, X, centers) * jnp.finfo(jnp.float32).eps
+    if centers is None:
+        return noise >= _FLOAT32_MARGIN * error
+    # The centers' jitter reaches a sample through the weights that interpolate it.
+    pilot, system = X[:: -(-len(X) // _PILOT_ROWS)], center_system(prior.kernel.gram(centers))
+    features = linalg.solve_lower(system.factor, linalg.adjoint(prior.kernel.gram(pilot, centers)))
+    weights = linalg.solve_upper(system.factor, features)
+    size = 1 if prior.a is None else jnp.trace(prior.a).real
+    blur = size * system.noise * linalg.squared_modulus(weights).sum(axis=0).mean()
+    unexplained = _variances(prior, pilot).mean() - linalg.squared_modulus(features).sum(0).mean()
+    least_variance = size * unexplained + noise / len(X)
+    return (noise >= _FLOAT32_MARGIN * jnp.maximum(error, blur)) & (least_variance >= 30 * blur)
+
+
+def least_noise(prior: Covariance, X: Array, centers: Array | None) -> Float[Array, ""]:
+    """The least noise variance that float64 resolves, however ill-conditioned the kernel is."""
+    return _error_in_ulps(prior, X, centers) * (_FLOAT64_MARGIN * float(np.finfo(float).eps))
+
+
+def _error_in_ulps(prior: Covariance, X: Array, centers: Array | None) -> Float[Array, ""]:
+    """The norm of the errors in the matrix that is factored, over the dtype's epsilon."""
+    points = X if centers is None else centers
+    rows, samples = len(points) * prior.block, len(X) * prior.block
+    ulps = 2 * rows**0.5 if centers is None else max(2 * rows**0.5, CENTER_JITTER)
+    if prior.a is None:
+        return ulps * _variances(prior, points).max()
+    # An eigensolver's errors follow the largest eigenvalue, which grows with the samples.
+    ulps += samples / 10 if centers is None else 2 * samples / rows**0.5
+    return ulps * _variances(prior, points).max() * jnp.trace(prior.a).real
+
+
+def _variances(prior: Covariance, X: Array) -> Float[Array, "n block"]:
+    return jnp.diagonal(prior.diagonal_blocks(X), axis1=1, axis2=2).real
+
+
+def center_system(gram: Array) -> CholeskySystem:
+    """The centers' Gram matrix with its jitter."""
+    least = max(2 * len(gram) ** 0.5, CENTER_JITTER) * float(jnp.finfo(gram.dtype).eps)
+    return CholeskySystem.of(gram, least * jnp.diagonal(gram).real.mean())
+
+
+def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:
+    """Beside how much `values` vary. Constant ones have only their size to compare with."""
+    spread, size = jnp.var(values, axis=0).mean(), linalg.squared_modulus(values).mean()
+    is_constant = spread <= jnp.finfo(spread.dtype).eps * size
+    return variance <= _NEGLIGIBLE * jnp.where(is_constant, jnp.where(size > 0, size, 1), spread)
+
+
+class Conditioned(eqx.Module):
+    """A closed form's result, whose arrays may be float64 while `jax_enable_x64` is off."""
+
+    def _on_device(self) -> Any:
+        """JAX would round float64 arrays that have been moved to the host."""
+        with jax.enable_x64():
+            return jax.tree.map(
+                lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, self
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        on_the_host = jax.tree.map(lambda x: np.asarray(x) if is_widened(x) else x, fields)
+        return _unpickled, (type(self), *on_the_host)
+
+
+def _unpickled(cls: type, *fields: Any) -> Conditioned:
+    return cls(*fields)._on_device()
+
+
+def rounded(array: Any) -> Any:
+    """In JAX's default precision."""
+    return precisely(_itself, array) if is_widened(array) else array
+
+
+def _itself(array: Array) -> Array:
+    return array
