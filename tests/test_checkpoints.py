@@ -75,6 +75,73 @@ def test_another_run_neither_resumes_nor_overwrites(tmp_path, change, message):
     assert (tmp_path / "run").read_bytes() == before
 
 
+MANY_X = np.random.default_rng(1).normal(size=(5000, 2))
+MANY_Y = MANY_X @ [1.0, -2.0]
+DIRTY_Y = np.where(np.arange(5000) == 333, -999, MANY_Y)
+
+
+def in_batches(targets):
+    return {"X": list(zip(np.split(MANY_X, 50), np.split(targets, 50), strict=True)), "y": None}
+
+
+def with_a_late_penalty(weights, batch, *, key):
+    return least_squares(weights, batch, key=key) + jnp.maximum(weights[0] - 0.5, 0)
+
+
+def rates(*values):
+    return optax.adam(lambda step: jnp.array(values)[step // 20])
+
+
+def mean_error(outputs, targets):
+    return jnp.abs(outputs - targets).mean()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"y": DIRTY_Y}, {}, "data set"),
+        (in_batches(DIRTY_Y), in_batches(MANY_Y), "data set"),
+        ({"validation": (MANY_X, DIRTY_Y)}, {"validation": (MANY_X, MANY_Y)}, "validation set"),
+        ({"optimizer": rates(0.03, 0.02, 0)}, {"optimizer": rates(0.03, 0.01, 0)}, "optimizer"),
+        ({}, {"optimizer": optax.adam(3.01e-2)}, "optimizer"),
+        (
+            {"optimizer": optax.adamw(3e-2, weight_decay=1e-5)},
+            {"optimizer": optax.adamw(3e-2, weight_decay=2e-5)},
+            "optimizer",
+        ),
+        ({}, {"objective": with_a_late_penalty}, "objective"),
+        ({}, {"model": jnp.array([0, 1e-4])}, "starting model"),
+    ],
+)
+def test_a_run_that_differs_slightly_or_late_is_another_run(path, first, second, message):
+    options = {**OPTIONS, "model": jnp.zeros(2), "X": MANY_X, "y": MANY_Y, "checkpoint": path}
+    dk.fit(**{**options, **first})
+    with pytest.raises(ValueError, match=f"with another {message}\\."):
+        dk.fit(**{**options, **second})
+
+
+def test_another_metric_is_another_run(path):
+    model = eqx.nn.Linear(2, "scalar", key=KEY)
+    options = {"steps": 10, "validation": (X, y), "patience": 2, "checkpoint": path, "key": KEY}
+    dk.fit(model, X, y, metric=lambda *pair: -mean_error(*pair), **options)
+    with pytest.raises(ValueError, match="another metric"):
+        dk.fit(model, X, y, metric=mean_error, **options)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(),
+        optax.noisy_sgd(0.01, key=0),
+        optax.MultiSteps(ADAM, 2).gradient_transformation(),
+    ],
+)
+def test_a_run_resumes_under_an_optimizer_with_other_counters(path, optimizer):
+    options = {**OPTIONS, "optimizer": optimizer, "batch_size": None, "checkpoint": path}
+    first, again = (dk.fit(jnp.zeros(2), X, y, **options).model for _ in range(2))
+    np.testing.assert_array_equal(first, again)
+
+
 def test_a_run_that_a_callback_ended_stays_ended_and_knows_its_learning_rate(path):
     options = {
         **OPTIONS,

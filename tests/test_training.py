@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,9 +9,10 @@ import optax
 import pytest
 from reference import assert_close, check_derivatives, normal
 from test_models import small_model
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import deepkernel as dk
-from deepkernel import algebras, kernels, losses, regularizers, training
+from deepkernel import algebras, devices, kernels, losses, regularizers, training
 
 KEY = jax.random.key(1)
 ADAM = optax.adam(3e-2)
@@ -247,3 +251,56 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             dk.fit(linear, X, targets, steps=2, key=KEY, **options)
+
+
+@pytest.mark.parametrize(
+    ("answer", "stops"),
+    [(7, False), ("done", False), (jnp.ones(()), False), (np.False_, False), ([True], False)]
+    + [(True, True), (np.True_, True), (jnp.ones(()) > 0, True)],
+)
+def test_only_a_boolean_true_stops_a_run(answer, stops):
+    result = fit_line(steps=4, check_every=2, callbacks=[lambda progress: answer])
+    assert result.state.step == (2 if stops else 4)
+
+
+def test_fit_says_what_to_use_instead():
+    for call in [
+        jax.grad(lambda rate: fit_line(optimizer=optax.sgd(rate), steps=2).model.sum()),
+        jax.grad(lambda scale: dk.fit(scale * jnp.ones(2), X, y, key=KEY).model.sum()),
+        jax.jit(lambda _: fit_line(steps=2).model),
+    ]:
+        with pytest.raises(TypeError, match="dk.training.run"):
+            call(0.1)
+    result = fit_line(steps=2)
+    for given in (result, result.state):
+        with pytest.raises(TypeError, match=r"\.model.*dk.training.run"):
+            dk.fit(given, X, y, key=KEY)
+
+
+def test_a_notebook_gets_a_bar_without_widgets(monkeypatch, capsys):
+    fit_line(steps=2)
+    assert capsys.readouterr().err == ""
+    ipython = SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=object()))
+    monkeypatch.setitem(sys.modules, "IPython", ipython)
+    fit_line(steps=2)
+    assert "0/2" in capsys.readouterr().err
+
+
+def test_overlapping_runs_give_blas_its_threads_back(monkeypatch):
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    monkeypatch.setattr(devices, "usable_cores", lambda: 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    first, second = devices.undivided_cores(), devices.undivided_cores()
+    with threadpool_limits(2, "blas"):
+        first.__enter__(), second.__enter__(), first.__exit__()
+        assert threads() == {1}
+        second.__exit__()
+        assert threads() == {2}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process its cores")
+def test_cores_are_counted_by_affinity(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {3, 5, 8})
+    assert devices.usable_cores() == 3

@@ -1,7 +1,10 @@
 """The rows that each step trains on, and how they reach the device."""
 
+import array
+import collections
 import copy
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -15,9 +18,11 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from .. import devices
 from ..checks import (
     as_inexact,
+    as_samples,
     checked_samples,
     is_traced,
     require_count,
+    require_no_dates,
     require_paired,
     working_dtype,
 )
@@ -73,10 +78,8 @@ class Rows(NamedTuple):
 
     @classmethod
     def checked(cls, X: Any, y: Any, prefix: str = "") -> "Rows":
-        X, y = (
-            jnp.asarray(given) if is_traced(given) else _kept_on_device(given, prefix + name)
-            for given, name in ((X, "X"), (y, "y"))
-        )
+        X = as_samples(X, "X") if is_traced(X) else _kept_on_device(X, f"{prefix}X")
+        y = jnp.asarray(y) if is_traced(y) else _kept_on_device(y, f"{prefix}y")
         require_paired(X, y, prefix)
         # Small integers keep their kind, since an objective may index with them.
         is_index = y.dtype.kind in "biu" and (
@@ -121,6 +124,8 @@ class Feed:
         check: Callable[[Rows], None],
     ) -> None:
         self.mesh, self.stream = mesh, None
+        self._position = 0  # of the stream, in batches
+        self._digests = array.array("I", [0])  # of the batches before each step
         if y is None:
             stream = _equal_batches(_repeated(X, check), batch_size)
             self.rows = next(stream)
@@ -156,13 +161,32 @@ class Feed:
             return ((data, last) for last in edges[1:])
         if self.stream is None:
             return self._from_arrays(edges, length, key)
-        return self._from_stream(itertools.islice(self.stream, edges[0], None), edges, length)
+        self.skip_to(edges[0])
+        return self._from_stream(self.stream, edges, length)
 
-    def fork(self, steps: int) -> Self:
-        """A feed of the same batches, for the first `steps` steps."""
+    def skip_to(self, step: int) -> None:
+        if self.stream is not None:
+            collections.deque(itertools.islice(self.stream, step - self._position), maxlen=0)
+            self._position = step
+
+    def keep_digests(self) -> None:
+        """Checksum an iterable's batches as they pass."""
+
+        def recorded(rows: Rows) -> Rows:
+            self._digests.append(zlib.crc32(rows.X.tobytes() + rows.y.tobytes(), self._digests[-1]))
+            return rows
+
+        if self.stream is not None:
+            self.stream = map(recorded, self.stream)
+
+    def digest_until(self, step: int) -> int | None:
+        return None if self.stream is None else self._digests[step]
+
+    def fork(self, last: int) -> Self:
+        """A feed of the same batches, up to step `last`."""
         other = copy.copy(self)
         if self.stream is not None:
-            batches = list(itertools.islice(self.stream, steps))
+            batches = list(itertools.islice(self.stream, last - self._position))
             self.stream, other.stream = itertools.chain(batches, self.stream), iter(batches)
         return other
 
@@ -225,6 +249,8 @@ def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
         for batch in batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise TypeError(f"Without y, each item must be a pair (X, y); got {batch!r:.80}.")
+            for part, name in zip(batch, "Xy", strict=True):
+                require_no_dates(part, f"Batch {count}'s {name}")
             copies = (np.array(part, subok=True) for part in batch)  # a loader may reuse its buffer
             rows = Rows.checked(*copies, prefix=f"Batch {count}'s ")
             if count == 0:

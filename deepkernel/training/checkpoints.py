@@ -1,10 +1,9 @@
 """A run on disk, from which it goes on as if it had never stopped."""
 
 import dataclasses
-import functools
-import hashlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,16 @@ import jax
 import numpy as np
 
 from ..serialization import ModelFileError, load, save
+from . import identity
 from .core import State
-from .dispatch import Dispatcher, Outcome
+from .dispatch import Dispatcher
 from .log import Log
 
-_PROBED_STEPS = 3
-_DIGESTED_ROWS = 1024
 _CHANGING = ("params", "optimizer_state", "step", "_last_good")
 
 
 class Checkpoint:
-    """Only the run that wrote a file resumes from it: its settings must match, and so must its
-    first steps. Those stand in for the objective and the optimizer, which cannot be compared.
-    """
+    """Only the run that wrote a file resumes from it."""
 
     def __init__(
         self,
@@ -34,19 +30,27 @@ class Checkpoint:
         dispatcher: Dispatcher,
         steps: int,
         validation: Any,
+        score: Callable[[Any], float] | None,
     ) -> None:
         self.path, self.seconds, self.start = Path(path), float(seconds), start
+        self.dispatcher, self.score = dispatcher, score
         state, feed = start.state, dispatcher.feed
+        feed.keep_digests()
+        self.data = {"data set": [feed.rows.X, feed.rows.y], "validation set": validation or []}
         self.settings = {
             "steps": steps,
             "batch_size": feed.batch_size,
             "check_every": dispatcher.check_every,
             "patience": start.patience,
-            "key": _digest([jax.random.key_data(state.key)]),
-            "data set": _digest([feed.rows.X, feed.rows.y]),
-            "validation set": _digest(validation or []),
+            "key": identity.digest([jax.random.key_data(state.key)]),
+            **{name: identity.digest(arrays) for name, arrays in self.data.items()},
         }
-        self.first_steps = _summary(start, dispatcher.on_trial(state, min(steps, _PROBED_STEPS)))
+        self.first_steps = identity.first_steps(start, dispatcher, steps)
+        self.probes = {
+            "starting model": identity.sketch(state.model),
+            "objective": identity.sketch(dispatcher.objective),
+            "optimizer": identity.optimizer_responses(dispatcher.optimizer, start, steps),
+        }
         self.written_at = time.monotonic()
 
     @property
@@ -58,6 +62,8 @@ class Checkpoint:
             content = {
                 "checkpoint": self.settings,
                 "first_steps": self.first_steps,
+                "probes": self.probes,
+                "batches": self.dispatcher.feed.digest_until(log.step),
                 "last": _arrays(log.state),
                 "best": None if log.patience is None else _arrays(log.best),
                 "history": log.history(),
@@ -76,46 +82,58 @@ class Checkpoint:
         saved = load(self.path)
         if not isinstance(saved, dict) or "checkpoint" not in saved:
             raise ModelFileError(f"{self.path} is not a checkpoint. Give checkpoint= its own path.")
-        changed = [
-            key for key, value in self.settings.items() if saved["checkpoint"].get(key) != value
-        ]
-        is_alike = _shapes(saved["last"]) == _shapes(_arrays(start.state))
-        if changed or not is_alike or not _are_close(saved["first_steps"], self.first_steps):
-            raise ValueError(
-                f"{self.path} is from a run with another "
-                f"{', '.join(changed) or 'starting model, objective or optimizer'}. Use another "
-                "path, or delete the file to start again."
-            )
+        self._refuse(self._changes_at_the_start(saved))
         state = _restored(start.state, saved["last"])
         best = state if saved["best"] is None else _restored(start.state, saved["best"])
         scores = {int(step): float(score) for step, score in saved["scores"]}
         chunks = (saved["history"],) if saved["history"] else ()
-        return Log(state, best, start.patience, chunks, scores, saved["stop_reason"])
+        log = Log(state, best, start.patience, chunks, scores, saved["stop_reason"])
+        self._refuse(self._changes_on_the_way(saved, log))
+        return log
 
+    def _changes_at_the_start(self, saved: dict[str, Any]) -> list[str]:
+        settings, probes = self.settings, saved.get("probes")
+        if probes is None:  # format 1
+            settings = settings | {
+                name: identity.digest(arrays, sampled=True) for name, arrays in self.data.items()
+            }
+        changed = [key for key, value in settings.items() if saved["checkpoint"].get(key) != value]
+        if probes is not None and "steps" not in changed:
+            comparisons = {
+                "starting model": identity.same_sketch,
+                "objective": identity.same_sketch,
+                "optimizer": identity.same_responses,
+            }
+            changed += [
+                name
+                for name, same in comparisons.items()
+                if not same(probes[name], self.probes[name])
+            ]
+        is_alike = _shapes(saved["last"]) == _shapes(_arrays(self.start.state))
+        if is_alike and identity.same_first_steps(saved["first_steps"], self.first_steps):
+            return changed
+        return changed or ["starting model, objective or optimizer"]
 
-def _summary(start: Log, outcomes: list[Outcome]) -> np.ndarray:
-    """How far the parameters moved, and the objective's terms on the way."""
-    log = functools.reduce(lambda log, outcome: log.recorded(*outcome), outcomes, start)
-    moves = jax.tree.map(
-        lambda a, b: np.linalg.norm(np.asarray(a) - np.asarray(b)),
-        start.state.params,
-        log.state.params,
-    )
-    values = [np.abs(row).sum() for _, row in sorted(log.history().items())]
-    return np.array([np.linalg.norm(jax.tree.leaves(moves)), *values], float)
+    def _changes_on_the_way(self, saved: dict[str, Any], log: Log) -> list[str]:
+        if "probes" not in saved:  # format 1 computed closed forms otherwise, so only the start
+            log = dataclasses.replace(log, state=self.start.state, best=self.start.state)
+        else:
+            feed = self.dispatcher.feed
+            feed.skip_to(max(log.step - 1, 0))
+            is_retaken = identity.retakes_last_step(log, self.dispatcher)
+            if feed.digest_until(log.step) != saved["batches"]:
+                return ["data set"]
+            if not is_retaken:
+                return ["objective"]
+        is_alike = self.score is None or identity.retakes_scores(log, self.start, self.score)
+        return [] if is_alike else ["metric"]
 
-
-def _are_close(saved: np.ndarray, now: np.ndarray) -> bool:
-    """Up to the rounding of another machine."""
-    return saved.shape == now.shape and np.allclose(saved, now, rtol=1e-2, atol=0)
-
-
-def _digest(arrays: Any) -> str:
-    digest = hashlib.sha256()
-    for array in map(np.asarray, arrays):
-        digest.update(f"{array.shape}".encode())
-        digest.update(array[:: len(array) // _DIGESTED_ROWS + 1].tobytes())
-    return digest.hexdigest()
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise ValueError(
+                f"{self.path} is from a run with another {', '.join(changes)}. Use another path, "
+                "or delete the file to start again."
+            )
 
 
 def _arrays(state: State) -> dict[str, list[Any]]:

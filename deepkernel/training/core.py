@@ -14,8 +14,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from .. import devices
-from ..checks import require_count, require_key, require_type
+from ..checks import is_traced, require_count, require_key, require_type
 from ..gp.base import ClosedFormModel
+from ..gp.precision import Conditioned
+from ..models import Predictor
 from ..objective import Objective
 from ..parameters import partition
 from .batches import Resident, Rows, Window
@@ -49,6 +51,7 @@ def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKey
     """The state before the first step."""
     require_key(key)
     require_type(optimizer, optax.GradientTransformation, "optimizer", "like optax.adam(1e-2)")
+    require_model(model)
     params, rest = partition(model)
     arrays, others = eqx.partition(rest, eqx.is_array)
     leaves, structure = jax.tree.flatten(others)
@@ -64,6 +67,27 @@ def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKey
         _fixed_arrays=arrays,
         _other_leaves=(tuple(leaves), structure),
     )
+
+
+def require_model(model: Any) -> None:
+    if isinstance(model, State) or isinstance(getattr(model, "state", None), State):
+        raise TypeError(
+            f"Expected a model; got a {type(model).__name__}. Pass its .model to start from there, "
+            "or give a State to dk.training.run to go on with its optimizer's state."
+        )
+    if isinstance(model, Predictor | Conditioned) or hasattr(model, "get_params"):
+        raise TypeError(
+            f"A {type(model).__name__} is not trained by gradient. Pass a DeepRKHM (a Predictor "
+            "has its own at .model) or a closed-form model, or call an estimator's own fit."
+        )
+
+
+def require_untraced(tree: Any) -> None:
+    if is_traced(tree):
+        raise TypeError(
+            "dk.fit reads values on the host, so it cannot run under jit, grad or vmap. Use "
+            "dk.training.init and dk.training.run, which can."
+        )
 
 
 def _init_optimizer(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -88,6 +112,7 @@ def run(
     of 100. Each epoch is a new shuffle, less the rows that do not fill a batch. After a divergence
     the history is NaN.
     """
+    require_type(state, State, "state", "from dk.training.init, or a FitResult's state")
     steps = require_count(steps, "steps")
     data = Rows.checked(X, y).resident(batch_size)
     objective = checked_objective(objective, state.params)

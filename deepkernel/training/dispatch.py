@@ -11,7 +11,7 @@ import optax
 
 from .. import devices
 from .batches import Feed
-from .core import State, advance
+from .core import State, advance, require_untraced
 
 Outcome = tuple[State, dict[str, np.ndarray]]
 
@@ -27,6 +27,7 @@ class Dispatcher:
         check_every: int,
     ) -> None:
         self.feed, self.check_every = feed, check_every
+        self.objective, self.optimizer = objective, optimizer
         self.length = feed.steps_per_window(check_every)
         self._window: Any = None
         self._advance = functools.partial(
@@ -55,11 +56,11 @@ class Dispatcher:
                 raise
             yield self._fetched(state, terms)
 
-    def on_trial(self, start: State, steps: int) -> list[Outcome]:
-        """The first steps, without using up an iterable's batches."""
+    def on_trial(self, start: State, last: int) -> list[Outcome]:
+        """The steps up to `last`, without using up an iterable's batches."""
         trial = copy.copy(self)
-        trial.feed = self.feed.fork(steps)
-        return list(trial.outcomes(start, steps))
+        trial.feed = self.feed.fork(last)
+        return list(trial.outcomes(start, last))
 
     def one_more(self, state: State) -> Outcome:
         """A step on trial, on rows that are at hand."""
@@ -68,5 +69,6 @@ class Dispatcher:
         return self._fetched(*self._advance(state, self._window, until=until))
 
     def _fetched(self, state: State, terms: Any) -> Outcome:
+        require_untraced((state, terms))
         state, terms = devices.local_copy((state, terms), self.feed.mesh)
         return state, jax.device_get(terms)

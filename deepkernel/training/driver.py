@@ -9,12 +9,10 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
-from tqdm.auto import tqdm
 
 from .. import devices
 from ..checks import NumericalError, require_count, require_type
@@ -22,9 +20,10 @@ from ..gp.base import ClosedFormModel
 from ..objective import Objective
 from .batches import Feed, Rows
 from .checkpoints import Checkpoint
-from .core import checked_objective, init
+from .core import checked_objective, init, require_model, require_untraced
 from .dispatch import Dispatcher
 from .log import Log
+from .progress import progress_bar
 from .results import FitResult, Progress, TrainingInterrupted
 from .validation import scorer
 
@@ -65,7 +64,8 @@ def fit(
             the objective's loss, without regularizers.
         patience: Stop after this many checks without a better score, and return the best model.
         check_every: Steps between checks. It does not change the steps.
-        callbacks: Called with a `Progress` at every check. One that returns True stops the run.
+        callbacks: Called with a `Progress` at every check. One that returns a boolean true
+            stops the run, and any other value is ignored.
         progress: Whether to show a bar; by default, only on a terminal or in a notebook.
         mesh: Devices that share each batch's rows. Every process passes the same arguments.
         checkpoint: A file that keeps the run. If it exists, the run goes on from it.
@@ -80,6 +80,8 @@ def fit(
     if validation is None and (patience is not None or metric is not None):
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
     require_type(callbacks, Sequence, "callbacks", "a list of functions")
+    require_model(model)
+    require_untraced((model, None if y is None else (X, y), key, objective, validation))
     objective = checked_objective(objective, model)
     check = functools.partial(_check_rows, model, objective)
     feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check)
@@ -88,6 +90,7 @@ def fit(
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
     score = None if validation is None else scorer(validation, feed.rows, objective, metric, key)
     start = init(model, optimizer, key=key)
+    require_untraced(start)
     log = Log(start, start, patience)
     if score is not None:
         log = log.validated(score(model))
@@ -96,10 +99,9 @@ def fit(
     dispatcher = Dispatcher(feed, objective, optimizer, min(check_every, steps))
     file = None
     if checkpoint is not None:
-        file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation)
+        file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation, score)
         log = file.resume()
-    hidden = True if jax.process_index() else None if progress is None else not progress
-    bar = tqdm(total=steps, initial=log.step, unit="step", disable=hidden, leave=False)
+    bar = progress_bar(log.step, steps, progress)
     # A closed form spends its time in LAPACK, which then gains from its threads.
     with bar, nullcontext() if isinstance(model, ClosedFormModel) else devices.undivided_cores():
 
@@ -132,7 +134,7 @@ def _train(
                 log = log.validated(score(log.state.model))
                 metrics["validation"] = log.scores[log.step]
             report = Progress(log.step, log.state.model, metrics)
-            asked = any([callback(report) for callback in callbacks])  # noqa: C419 (all must run)
+            asked = any([_is_true(callback(report)) for callback in callbacks])  # noqa: C419 (all must run)
             if asked or log.is_out_of_patience or log.step == steps:
                 reason = (
                     "callback" if asked else "patience" if log.is_out_of_patience else "finished"
@@ -158,6 +160,12 @@ def _train(
             error.add_note(f"This exception's result holds the {log.step} steps taken so far.")
         raise
     return log.result(log.stop_reason or "finished")
+
+
+def _is_true(answer: Any) -> bool:
+    """Not just truthy: a callback may pass on what a logger returned, such as a count."""
+    is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == np.dtype(bool)
+    return is_boolean and np.size(answer) == 1 and bool(answer)
 
 
 def _check_rows(model: Any, objective: Any, rows: Rows) -> None:
