@@ -35,6 +35,7 @@ def members(cls, listed):
         member = getattr(cls, name, None)
         is_ours = owner.__module__.startswith("deepkernel") and not name.startswith("_")
         is_covered = any(owner in base.__mro__ for base in cls.__mro__[1:] if base in listed)
+        is_ours &= not name.endswith("_request")  # scikit-learn makes and documents these
         is_method = inspect.isroutine(member)
         is_listed = is_ours and not is_covered and (is_method or isinstance(member, property))
         if is_listed and member.__doc__:

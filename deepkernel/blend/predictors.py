@@ -17,8 +17,11 @@ class BlendRegressor(Predictor):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The targets, and with `return_std` also the standard deviation of their errors."""
+        return self._in_blocks(lambda inputs: self._moments(inputs, return_std), X)
+
+    def _moments(self, inputs: np.ndarray, return_std: bool) -> Any:
         assert self.targets is not None
-        mean, estimates = self.model.estimate(self.scaled(X))
+        mean, estimates = self.model.estimate(inputs)
         if not return_std:
             return self.targets.invert(mean)
         variance = (estimates.variances * self.variance_weights).sum(axis=-1)
@@ -36,8 +39,12 @@ class BlendClassifier(Predictor):
 
     def predict_proba(self, X: Any) -> Float[np.ndarray, "n classes"]:
         """The probabilities, in the order of `labels`."""
-        logits = self.model.estimate(self.scaled(X))[0] + self.biases
-        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        return self._in_blocks(self._probabilities, X)
 
     def predict(self, X: Any) -> np.ndarray:
-        return np.asarray(self.labels)[self.predict_proba(X).argmax(axis=1)]
+        labels = np.asarray(self.labels)
+        return self._in_blocks(lambda inputs: labels[self._probabilities(inputs).argmax(axis=1)], X)
+
+    def _probabilities(self, inputs: np.ndarray) -> np.ndarray:
+        logits = self.model.estimate(inputs)[0] + self.biases
+        return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))

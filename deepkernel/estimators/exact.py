@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -13,32 +14,71 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .. import algebras, gp, kernels
 from ..layers import KernelLayer
-from ..models import Scaler
+from ..models import Scaler, Warp
 from ..parameters import replace
 from ..training import fit
+from .tails import LONE_SHARE, evening_warp
 
 _TUNING_ROWS = 512
+_MOST_TRIALS = 32  # columns that are tried without their warp
+_FARTHEST = 10  # standard deviations
 _STEPS = 50
 _SPREAD_PRIOR = 0.25  # precision of the log lengthscales around their mean
 _OPTIMIZER = optax.flatten(optax.adam(optax.cosine_decay_schedule(0.2, _STEPS, alpha=0.1)))
 
 
 def choose_scaler(X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"]) -> Scaler:
-    """A scale for each input or, if that makes `y` far likelier, one for them all.
+    """A scale for each input, after a warp of those with far values. Each choice gives way to
+    another that makes `y` far likelier.
 
-    The second suits inputs with one unit, such as pixels, where the first blows up the rare ones.
+    The plain values suit a target that grows with them. One scale for all inputs suits those with
+    one unit, such as pixels, where a scale for each blows up the rare ones.
     """
-    own = Scaler.from_data(X)
+    rows = slice(_TUNING_ROWS)
+
+    def likelier(usual: Scaler, other: Scaler, lengthscales: tuple[float, ...] = (2,)) -> Scaler:
+        evidence = [
+            max(
+                _prior(X.shape[1], lengthscale).log_marginal_likelihood(inputs, y[rows])
+                for lengthscale in lengthscales
+            )
+            for inputs in (training_inputs(scaler, X[rows], y.dtype) for scaler in (usual, other))
+        ]
+        return other if evidence[1] > evidence[0] + 0.01 * y[rows].size else usual
+
+    warp = evening_warp(X)
+    for column in () if warp is None else warp.columns[:_MOST_TRIALS]:
+        assert warp is not None
+        others = warp.columns != column
+        fewer = jax.tree.map(operator.itemgetter(others), warp) if others.any() else None
+        # What a warp uncovers may be too fine for a long lengthscale to see.
+        warp = likelier(_standardizing(X[rows], warp), _standardizing(X[rows], fewer), (2, 1)).warp
+    own = _standardizing(X, warp)
     if X.shape[1] <= 16:  # few enough for training to find each one's scale
         return own
-    deviation = np.sqrt(X.var(axis=0).mean()) or 1.0
-    shared = dataclasses.replace(own, scale=np.full_like(own.scale, deviation))
-    rows, prior = slice(_TUNING_ROWS), _prior(X.shape[1])
-    evidence = [
-        prior.log_marginal_likelihood(s.apply(X[rows]).astype(y.dtype), y[rows])
-        for s in (own, shared)
-    ]
-    return shared if evidence[1] > evidence[0] + 0.01 * y[rows].size else own
+    deviation = np.sqrt(np.mean((own.scale * own.apply(X).std(axis=0)) ** 2)) or 1.0
+    return likelier(own, dataclasses.replace(own, scale=np.full_like(own.scale, deviation)))
+
+
+def _standardizing(X: np.ndarray, warp: Warp | None) -> Scaler:
+    if warp is None:
+        return Scaler.from_data(X)
+    X = warp.apply(X)
+    # A logarithm still leaves the farthest cells too far to have a say in the scale.
+    low, high = np.quantile(
+        X[:, warp.columns], [LONE_SHARE, 1 - LONE_SHARE], axis=0, method="inverted_cdf"
+    )
+    margin = np.where(high > low, high - low, np.inf)
+    X[:, warp.columns] = np.clip(X[:, warp.columns], low - margin, high + margin)
+    return dataclasses.replace(Scaler.from_data(X), warp=warp)
+
+
+def training_inputs(scaler: Scaler, X: np.ndarray, dtype: Any) -> np.ndarray:
+    """Scaled, with the farthest warped cells drawn in, lest they spread a network's centers."""
+    X = scaler.apply(X)
+    if scaler.warp is not None:
+        X[:, scaler.warp.columns] = np.clip(X[:, scaler.warp.columns], -_FARTHEST, _FARTHEST)
+    return X.astype(dtype)
 
 
 def tuned_process(
@@ -60,9 +100,9 @@ def exact_layer(process: gp.GaussianProcess, X: Array, y: Array) -> KernelLayer:
     return KernelLayer(kernel, algebra, process.condition(X, y).coefficients, X)
 
 
-def _prior(inputs: int) -> gp.GaussianProcess:
-    lengthscale = np.full(inputs, 2 * math.sqrt(inputs))
-    return gp.GaussianProcess(kernels.Matern52(lengthscale), 0.2)  # pyright: ignore
+def _prior(inputs: int, lengthscale: float = 2) -> gp.GaussianProcess:
+    lengthscales = np.full(inputs, lengthscale * math.sqrt(inputs))
+    return gp.GaussianProcess(kernels.Matern52(lengthscales), 0.2)  # pyright: ignore
 
 
 class _NegativeLogPosterior(eqx.Module):

@@ -12,7 +12,7 @@ from ..blend import Estimates, LocalKriging, Member
 from ..blend.model import outputs_and_views
 from ..checks import host_samples
 from ..models import DeepRKHM, Scaler
-from .exact import choose_scaler, exact_layer, tuned_process
+from .exact import choose_scaler, exact_layer, training_inputs, tuned_process
 from .recipe import SMALL_DATA, Recipe
 
 _HELD_SHARE = 10  # a member holds out one row in so many
@@ -42,7 +42,7 @@ def fit_members(
     order = np.random.default_rng(seed).permutation(len(X))
     X, y = X[order], host_samples(y[order], "y")
     inputs = choose_scaler(X, y)
-    X = inputs.apply(X).astype(y.dtype)
+    X = training_inputs(inputs, X, y.dtype)
 
     count = max(1, min(len(X) // max(recipe.members, _HELD_SHARE), _MOST_HELD))
     held = np.arange(recipe.members * count).reshape(recipe.members, count) % len(X)

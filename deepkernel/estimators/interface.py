@@ -11,11 +11,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ..blend import Blend, BlendClassifier, BlendRegressor
-from ..checks import require_numbers, require_unmasked
+from ..checks import require_no_dates, require_numbers, require_unmasked
 from ..models import DeepRKHM, Scaler
 from . import calibration
 from .fitting import Fitted, fit_members
 from .recipe import Recipe
+from .rows import TrainingRows
 
 _PF_ROWS = 200
 
@@ -81,7 +82,10 @@ class _Estimator(BaseEstimator):
     def _validated(self, *data: Any, **options: Any) -> Any:
         for values, name in zip(data, "Xy", strict=False):
             require_unmasked(values, name)
-        checked = validate_data(self, *data, dtype=np.float64, ensure_all_finite=False, **options)
+        require_no_dates(data[0], "X")
+        # A prediction converts its rows block by block, and copies no more.
+        dtype: Any = "numeric" if len(data) == 1 else np.float64
+        checked = validate_data(self, *data, dtype=dtype, ensure_all_finite=False, **options)
         require_numbers(checked if len(data) == 1 else checked[0], "X")  # it names the row
         return checked
 
@@ -112,15 +116,19 @@ class DeepRKHMRegressor(RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any) -> Self:
+        require_no_dates(y, "y")
         X, y = self._validated(X, y, multi_output=True, y_numeric=True, ensure_min_samples=2)
-        targets = Scaler.from_data(y)
-        y = targets.apply(y).reshape(len(y), -1)
-        fitted = self._fit_members(X, y)
+        y = np.asarray(y, float)
+        rows = TrainingRows.of(X, y.reshape(len(y), -1), has_strays=True)
+        targets = Scaler.from_data(rows.y.reshape(-1, *y.shape[1:]))
+        y, single_y = (targets.apply(y).reshape(len(y), -1) for y in (rows.y, rows.single_y))
+        fitted = self._fit_members(rows.X, y)
         held, means, variances = fitted.estimates, [], []
         for k, column in enumerate(y[fitted.held_rows].T):
             means.append(calibration.mean_weights(held.means[:, k], column, fitted.even_weights))
-            errors = column - held.means[:, k] @ means[-1]
+            errors = single_y[fitted.held_rows, k] - held.means[:, k] @ means[-1]
             variances.append(calibration.variance_weights(held.variances[:, k], errors))
+        self.ignored_rows_ = rows.ignored
         self.model_ = BlendRegressor(
             Blend(fitted.members, np.stack(means)),
             fitted.inputs,
@@ -156,11 +164,11 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
             raise ValueError(
                 f"Labels must be text or numbers, not {classes.dtype}. Use astype(str)."
             )
-        one_hot = np.eye(len(classes))[indices]
-        centered = one_hot - one_hot.mean(axis=0)
-        fitted = self._fit_members(X, centered / centered.std())
+        X, shares, *_ = TrainingRows.of(X, np.eye(len(classes))[indices], has_strays=False)
+        centered = shares - shares.mean(axis=0)
+        fitted = self._fit_members(X, centered / (centered.std() or 1))
         weights, biases = calibration.logit_weights(
-            fitted.estimates.means, one_hot[fitted.held_rows], fitted.even_weights
+            fitted.estimates.means, shares[fitted.held_rows], fitted.even_weights
         )
         self.classes_ = classes
         self.model_ = BlendClassifier(
@@ -178,5 +186,5 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         return self.model_.predict_proba(X)
 
     def predict(self, X: Any) -> np.ndarray:
-        best = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[best]
+        X = self._inputs(X)
+        return self.model_.predict(X).astype(self.classes_.dtype, copy=False)

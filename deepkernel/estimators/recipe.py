@@ -1,7 +1,6 @@
 """The estimators' network, and how it is trained."""
 
 import functools
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +65,7 @@ class Recipe:
             with jax.enable_x64(x64), jax.default_device(device):
                 return self.train(*job, should_stop=stop.is_set)
 
-        with devices.undivided_cores(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with devices.undivided_cores(), ThreadPoolExecutor(devices.usable_cores()) as pool:
             try:
                 return list(pool.map(train, jobs))
             finally:
