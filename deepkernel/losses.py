@@ -87,6 +87,11 @@ def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
         predictions, targets = (
             np.asarray(values, complex if np.iscomplexobj(values) else float) for values in given
         )
+    elif all(isinstance(x, Array) and x.dtype.kind in "iu" for x in given):
+        # Their shared part goes first, entry by entry.
+        targets = aligned_targets(predictions, targets)
+        shared = jnp.minimum(predictions, targets) if predictions.shape == targets.shape else 0
+        predictions, targets = as_inexact(predictions - shared), as_inexact(targets - shared)
     else:
         predictions, targets = _cast(predictions, "predictions"), _cast(targets, "targets")
     targets = aligned_targets(predictions, targets)

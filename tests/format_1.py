@@ -100,6 +100,10 @@ def process_run(path, **options):
     return trained(gp.GaussianProcess.from_data(X, kernels.Matern52()), path, **options)
 
 
+def sparse_run(path, **options):
+    return trained(gp.GaussianProcess(kernels.RBF(9.0), 1e-4, centers=X[:9]), path, **options)
+
+
 # Each was interrupted in its second check, and its .npy file has the objective of an unbroken run.
 RUNS = {"deep_checkpoint": deep_run, "process_checkpoint": process_run}
 
@@ -178,7 +182,7 @@ if __name__ == "__main__":
         with contextlib.suppress(ZeroDivisionError):
             checkpointed(path, callbacks=[lambda progress: 0 / (progress.step - 8)])
         np.save(path.with_suffix(".npy"), checkpointed(None).model)
-    for name, run in RUNS.items():
+    for name, run in {**RUNS, "sparse_checkpoint": sparse_run}.items():
         if not (path := FOLDER / f"{name}.safetensors").exists():
             with contextlib.suppress(KeyboardInterrupt):
                 run(path, callbacks=[interrupt])

@@ -92,6 +92,14 @@ def rates(*values):
     return optax.adam(lambda step: jnp.array(values)[step // 20])
 
 
+def clipped(norm):
+    return optax.chain(optax.clip_by_global_norm(norm), ADAM)
+
+
+def patient(steps):
+    return optax.chain(ADAM, optax.contrib.reduce_on_plateau(patience=steps))
+
+
 def mean_error(outputs, targets):
     return jnp.abs(outputs - targets).mean()
 
@@ -109,6 +117,8 @@ def mean_error(outputs, targets):
             {"optimizer": optax.adamw(3e-2, weight_decay=2e-5)},
             "optimizer",
         ),
+        ({"optimizer": clipped(1.0)}, {"optimizer": clipped(5.0)}, "optimizer"),
+        ({"optimizer": patient(20)}, {"optimizer": patient(400)}, "optimizer"),
         ({}, {"objective": with_a_late_penalty}, "objective"),
         ({}, {"model": jnp.array([0, 1e-4])}, "starting model"),
     ],

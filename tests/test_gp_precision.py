@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.linalg
+import scipy.stats
 from reference import assert_close, normal
 from scipy.special import expit
 from sklearn import gaussian_process as sk
@@ -217,7 +218,8 @@ def test_a_float64_posterior_keeps_its_digits_wherever_it_goes(path):
     dk.save(path, build(1e-4))
     for other in [*copies, dk.load(path, like=build(1e6))]:
         assert_close(other.mean_and_variance(LINE)[1], posterior.mean_and_variance(LINE)[1], 1e-2)
-    assert posterior.coefficients.dtype == posterior.centers.dtype == np.float32
+    mean = rbf(LINE, posterior.centers, 1e6) @ posterior.coefficients
+    assert_close(mean, posterior.predict(LINE), 1e-6)
 
 
 def test_float32_inputs_take_the_precision_of_a_float64_kernel(x64):
@@ -231,3 +233,40 @@ def test_float32_inputs_take_the_precision_of_a_float64_kernel(x64):
         for points in (X, X.astype(float))
     ]
     assert_close(*runs, 1e-7)
+
+
+def test_a_periodic_kernel_over_many_periods(rng):
+    hours, later = np.sort(rng.choice(40_000, 300, replace=False)), 40_000 + np.arange(24)
+    y = np.sin(2 * np.pi * hours / 24) + 0.1 * normal(rng, 300)
+    posterior = gp.GaussianProcess(kernels.Periodic(period=24.0), 0.01).condition(hours, y)
+    theirs = sk.GaussianProcessRegressor(skk.ExpSineSquared(1, 24), alpha=0.01, optimizer=None)
+    mean, std = theirs.fit(hours[:, None], y).predict(later[:, None], return_std=True)
+    assert_close(posterior.predict(later), mean, 2e-3)
+    assert_close(posterior.mean_and_variance(later)[1], std**2, 1e-2)
+
+
+def test_the_variance_at_a_center_shows_no_jitter():
+    X, centers = np.linspace(-2, 2, 1000), np.linspace(-2, 2, 5)
+    posterior = gp.GaussianProcess(kernels.RBF(), 0.013, centers=centers).condition(X, np.sin(X))
+    own, cross = rbf(centers, centers), rbf(centers, X)
+    expected = np.diag(own @ np.linalg.solve(own + cross @ cross.T / 0.013, own))
+    np.testing.assert_allclose(posterior.mean_and_variance(centers)[1], expected, rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        lambda x: jnp.cos(x * jax.random.normal(KEY, (3,))),
+        lambda x: jax.lax.mul(jnp.float32(2), x),
+    ],
+    ids=["random", "tied to float32"],
+)
+def test_a_kernel_with_no_float64_form_stays_itself(features):
+    X, kernel = LINE[::10], kernels.RBF().compose(features)
+    gram = np.asarray(kernel.gram(X), float)
+    expected = scipy.stats.multivariate_normal(cov=gram + 0.1 * np.eye(30)).logpdf(np.sin(X))
+    model = gp.GaussianProcess(kernel)
+    assert_close(jax.jit(lambda y: model.log_marginal_likelihood(X, y))(np.sin(X)), expected, 1e-4)
+    assert_close(np.cov(np.asarray(model.sample(X, 20_000, key=KEY)).T), gram, 0.05)
+    with pytest.raises(dk.NumericalError, match="no float64 form"):
+        gp.GaussianProcess(kernel, 1e-6).condition(X, np.sin(X))

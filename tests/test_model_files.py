@@ -45,6 +45,14 @@ def test_format_1_runs_under_the_default_optimizer_still_resume(name, path):
         assert_close(result.history["objective"], np.load(format_1.FOLDER / f"{name}.npy"), 1e-3)
 
 
+def test_a_format_1_run_that_float32_got_wrong_still_resumes(path):
+    shutil.copy(format_1.FOLDER / "sparse_checkpoint.safetensors", path)
+    losses = format_1.sparse_run(path).history["objective"]
+    saved = np.load(format_1.FOLDER / "sparse_checkpoint.npy")
+    assert_close(losses[:20], saved[:20], 1e-4)
+    assert (len(losses), losses[-1] < losses[19]) == (60, True)
+
+
 @pytest.mark.parametrize("name", ["predictor", "posterior"])
 def test_a_format_1_file_still_loads_into_a_template(name):
     file = format_1.FOLDER / f"{name}.safetensors"

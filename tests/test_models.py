@@ -256,7 +256,7 @@ def test_multiples_and_sums_of_a_separable_kernel_give_the_same_kind_of_layer(rn
     expected = outputs(kernels.RBF(1.0, 2.0))
     for kernel in (
         2.0 * separable,
-        kernels.MatrixScaled(separable, 2.0),
+        4 * (separable * 0.5),
         separable + kernels.RBF(1.0),
     ):
         assert_close(outputs(kernel), expected, 1e-4)

@@ -186,6 +186,7 @@ def test_an_offset_costs_a_loss_no_digits():
     seconds = 1_700_000_000 + np.arange(100)
     for times in (seconds, seconds.astype(float), jnp.asarray(seconds), seconds.tolist()):
         assert losses.mse(times, seconds + 10) == losses.operator_norm(seconds + 10, times) == 100
+    assert jax.jit(losses.mse)(seconds, seconds + 10) == 100
     assert losses.mse(np.zeros(3, np.uint8), np.ones(3, np.uint8)) == 1
     with pytest.raises(ValueError, match="cannot tell apart"):
         jax.jit(lambda outputs: losses.mse(outputs, seconds + 10.0))(seconds.astype(np.float32))

@@ -89,3 +89,11 @@ runpy.run_module("deepkernel", run_name="__main__")
     command = [sys.executable, "-c", script, "train", "run.toml", "--out", "out"]
     subprocess.run(command, env=environment, check=True)
     assert json.loads(Path("out/run.json").read_text())["starts"][0]["deepkernel"] == dk.__version__
+
+
+@pytest.mark.parametrize("name", ["models/default-seed1.safetensors", "model.partial.safetensors"])
+def test_a_format_1_folder_owns_only_what_its_trials_got_to(name):
+    shutil.copytree(format_1.FOLDER / "run", "out")
+    put(name)
+    result = run("train", format_1.FOLDER / "run.toml", "--out", "out", "--overwrite")
+    assert (name in result.output, are_whole(name)) == (True, True)

@@ -81,7 +81,13 @@ class Combination(_Kernel):
         parts = [part.build(dim) for part in self.parts]
         if self.type == "product" and not all(isinstance(p, kernels.Kernel) for p in parts):
             raise ValueError("The parts of a product must be scalar kernels.")
-        return functools.reduce(operator.add if self.type == "sum" else operator.mul, parts)
+        return functools.reduce(_sum if self.type == "sum" else operator.mul, parts)
+
+
+def _sum(left: Any, right: Any) -> Any:
+    """A run's folder records its config alone, so that must always build the same kind of layer."""
+    is_scalar = isinstance(left, kernels.Kernel) and isinstance(right, kernels.Kernel)
+    return left + right if is_scalar else kernels.MatrixSum(left, right)
 
 
 class WithMatrix(_Kernel):

@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, which files are the run's, and what was run."""
 
+import itertools
 import json
 import os
 import platform
@@ -40,14 +41,31 @@ def trial_files(configs: dict[str, Any], variant: str, seed: int) -> TrialFiles:
     )
 
 
+def _trials(configs: dict[str, Any]) -> list[TrialFiles]:
+    return [
+        trial_files(configs, variant, config["seed"] + index)
+        for variant, config in configs.items()
+        for index in range(config["seeds"])
+    ]
+
+
+def _reports(configs: dict[str, Any]) -> list[str]:
+    has_gaps = any(config["report"]["gap_at"] for config in configs.values())
+    return ["metrics.json", "training.png", "spectrum.png", *["gap.png"] * has_gaps]
+
+
 def _possible_files(configs: dict[str, Any]) -> list[str]:
-    names = ["metrics.json", "training.png", "spectrum.png"]
-    if any(config["report"]["gap_at"] for config in configs.values()):
-        names.append("gap.png")
-    for variant, config in configs.items():
-        for seed in range(config["seed"], config["seed"] + config["seeds"]):
-            names += trial_files(configs, variant, seed)
-    return names
+    return [*_reports(configs), *itertools.chain(*_trials(configs))]
+
+
+def _files_of_format_1(path: Path, configs: dict[str, Any]) -> list[str]:
+    """It has no list of them, but each trial's notes tell how far that got."""
+    names = _reports(configs)
+    for trial in _trials(configs):
+        if (path / trial.notes).exists():
+            is_over = "metrics" in json.loads((path / trial.notes).read_text(encoding="utf-8"))
+            names += [trial.notes, trial.checkpoint, trial.model if is_over else trial.partial]
+    return [name for name in names if (path / name).exists()]
 
 
 class RunFolder:
@@ -135,9 +153,9 @@ def _earlier_record(path: Path) -> dict[str, Any] | None:
     try:
         record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
         record["starts"][0]["deepkernel"]  # other tools write a run.json too
-        possible = _possible_files(record["configs"])
-        # Format 1 has no list of files.
-        listed = record.get("files", [name for name in possible if (path / name).exists()])
+        configs = record["configs"]
+        listed = record["files"] if "files" in record else _files_of_format_1(path, configs)
+        possible = set(_possible_files(configs))
         return {**record, "files": [name for name in listed if name in possible]}
     except (OSError, ValueError, TypeError, LookupError, AttributeError):
         raise FileExistsError(_not_ours(path / _RECORD)) from None

@@ -33,7 +33,7 @@ def gaussian_draws(
     """
     dtype = jnp.result_type(dtype, 1j) if jnp.iscomplexobj(covariance) else dtype
     normals = jax.random.normal(key, (count, *mean.shape), dtype)
-    scale = jnp.where(prior_variance > 0, prior_variance, 1e-200)
+    scale = jnp.where(prior_variance > 0, prior_variance, jnp.finfo(covariance.dtype).tiny ** 0.5)
     least = rounding_error(len(covariance), covariance.dtype) * scale
     # A posterior that was factored in float32 may need more.
     system = CholeskySystem.of(covariance, least, scale=scale * _FLOAT32_ULPS)

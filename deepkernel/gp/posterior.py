@@ -1,6 +1,7 @@
 """A kernel model conditioned on data."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -21,7 +22,7 @@ from ..linalg.systems import System
 from ..models import predict
 from .covariance import Covariance
 from .draws import gaussian_draws
-from .precision import Conditioned, precisely, rounded
+from .precision import Conditioned, for_users, precisely, rounded
 from .quadrature import Measure
 
 NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
@@ -54,8 +55,8 @@ class _Mean(Conditioned):
     _centers: Inexact[Array, "m ..."]
     _coefficients: Inexact[Array, "m ..."]
 
-    centers = property(lambda self: rounded(self._centers))
-    coefficients = property(lambda self: rounded(self._coefficients))
+    centers = property(lambda self: for_users(self._centers))
+    coefficients = property(lambda self: for_users(self._coefficients))
 
 
 class Posterior(_Mean):
@@ -86,7 +87,7 @@ class Posterior(_Mean):
 
         It is `(n, n)` for a scalar kernel, and `(nd, nd)` for one with `d×d` values.
         """
-        covariance = precisely(_joint_covariance, self._on_device(), self._points(X), include_noise)
+        covariance = self._precisely(_joint_covariance, self._points(X), include_noise)
         return self.predict(X), require_finite(covariance, NOT_FINITE)
 
     def sample(
@@ -95,17 +96,19 @@ class Posterior(_Mean):
         """Joint draws at `X`."""
         require_key(key)
         options = include_noise, require_count(num_samples, "num_samples"), key
-        draws = precisely(
-            _draws, self._on_device(), self._points(X), *options, jnp.result_type(float)
-        )
+        draws = self._precisely(_draws, self._points(X), *options, jnp.result_type(float))
         return require_finite(draws, _TOO_NARROW)
 
     def integrate(self, measure: Measure) -> tuple[Array, Array]:
         """The mean and variance of `∫ f dν`, for a scalar kernel."""
         if self.prior.size > 1:
             raise ValueError("Quadrature needs a scalar kernel. Several outputs can share one.")
-        mean, variance = precisely(_integral, self._on_device(), measure)
+        mean, variance = self._precisely(_integral, measure)
         return mean, require_finite(variance, NOT_FINITE)
+
+    def _precisely(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        posterior = self._on_device()
+        return precisely(posterior.prior.kernel, self._centers, function, posterior, *arguments)
 
     def _points(self, X: Any) -> Array:
         return require_sample_shape(with_all_digits(X, "X"), self._centers.shape[1:])

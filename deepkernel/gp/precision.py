@@ -1,6 +1,7 @@
 """The precision that a closed form needs: float32 where that gives its answer, else float64."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .. import linalg
-from ..checks import on_host, paired_samples, with_all_digits
-from ..linalg.float64 import in_float64, in_float64_unless, is_widened
+from ..checks import NumericalError, is_traced, on_host, paired_samples, with_all_digits
+from ..linalg.float64 import in_float64, in_float64_unless, is_widened, widened
 from ..linalg.systems import CholeskySystem
 from .covariance import Covariance
 
@@ -21,8 +22,13 @@ CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rou
 # How many times the Gram matrix's rounding error the noise must be.
 _FLOAT32_MARGIN, _FLOAT64_MARGIN = 1000, 30
 _NEGLIGIBLE = 1e-6  # of a variance
-_PILOT_ROWS = 256
+_PILOT_ROWS, _MEASURED_ROWS = 256, 16
 _SMALL = 256  # rows, up to which compiling a float32 branch as well costs more than it saves
+_CANNOT_WIDEN = (
+    "Float32 cannot resolve so little noise beside this kernel, and the kernel's own code fixes a "
+    "dtype, calls out of JAX or draws random numbers, so it has no float64 form. Raise the noise "
+    "or ridge, keep such arrays as fields of an Equinox module, or enable jax_enable_x64."
+)
 
 
 def solved(
@@ -38,14 +44,23 @@ def solved(
     known = on_host(suffices)
     if known:
         return _in_float32(function, model, *data)
+    if not can_widen(model.kernel, data[0]):
+        if known is not None:
+            raise NumericalError(_CANNOT_WIDEN)
+        return _in_float32(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan))
     data = with_all_digits(X, "X"), with_all_digits(y, "y")
     if known is None and result == "number" and len(data[0]) > _SMALL:
         return _in_either(suffices, function, model, *data)
-    return precisely(function, model, *data, rounded=result != "model")
+    return _in_float64(function, model, *data, rounded=result != "model")
 
 
-_in_float32 = eqx.filter_jit(lambda function, *arguments: function(*arguments))
-precisely = eqx.filter_jit(in_float64)
+def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any) -> Any:
+    """In float64, if `kernel` can be evaluated so on samples like `X`."""
+    return (_in_float64 if can_widen(kernel, X) else _in_float32)(function, *arguments)
+
+
+_in_float32 = eqx.filter_jit(lambda function, *values: function(*linalg.in_one_precision(values)))
+_in_float64 = eqx.filter_jit(in_float64)
 
 
 @eqx.filter_jit
@@ -53,7 +68,7 @@ def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any)
     try:
         return in_float64_unless(suffices, function, *arguments)
     except MemoryError:  # float32 may still fit, and suffice
-        return function(*linalg.in_one_precision(arguments)) * jnp.where(suffices, 1, jnp.nan)
+        return _in_float32(function, *arguments) * jnp.where(suffices, 1, jnp.nan)
 
 
 @eqx.filter_jit
@@ -63,22 +78,59 @@ def _float32_suffices(model: Any, X: Array) -> Bool[Array, ""]:
     return eqx.combine(arrays, rest)._float32_suffices(X)
 
 
+def can_widen(kernel: Any, X: Array) -> bool:
+    """Whether it is the same function in float64. A user's code may be tied to float32, call out
+    of JAX, or draw random numbers, which differ with the dtype.
+    """
+    if jax.enable_x64.value or is_widened(kernel):
+        return True
+    return _can_widen(kernel, jax.ShapeDtypeStruct((2, *X.shape[1:]), X.dtype))
+
+
+@eqx.filter_jit
+def _can_widen(kernel: Any, samples: jax.ShapeDtypeStruct) -> bool:
+    with jax.enable_x64():
+        kernel, X = widened((kernel, jnp.zeros(samples.shape, samples.dtype)))
+        try:
+            program = jax.make_jaxpr(lambda X: kernel.gram(X))(X)
+        except TypeError:
+            return False
+    return not re.search(r"\b(random_bits|threefry2x32|pure_callback)\b", str(program))
+
+
 def float32_resolves(
     noise: Any, prior: Covariance, X: Array, centers: Array | None = None
 ) -> Bool[Array, ""]:
     """Whether rounding is slight beside the noise, and beside the variance that the data leaves."""
-    error = _error_in_ulps(prior, X, centers) * jnp.finfo(jnp.float32).eps
+    size = 1 if prior.a is None else jnp.trace(prior.a).real
+    error = jnp.maximum(
+        _error_in_ulps(prior, X, centers) * jnp.finfo(jnp.float32).eps,
+        size * _measured_error(prior.kernel, X, X if centers is None else centers),
+    )
     if centers is None:
         return noise >= _FLOAT32_MARGIN * error
     # The centers' jitter reaches a sample through the weights that interpolate it.
     pilot, system = X[:: -(-len(X) // _PILOT_ROWS)], center_system(prior.kernel.gram(centers))
     features = linalg.solve_lower(system.factor, linalg.adjoint(prior.kernel.gram(pilot, centers)))
     weights = linalg.solve_upper(system.factor, features)
-    size = 1 if prior.a is None else jnp.trace(prior.a).real
     blur = size * system.noise * linalg.squared_modulus(weights).sum(axis=0).mean()
     unexplained = _variances(prior, pilot).mean() - linalg.squared_modulus(features).sum(0).mean()
-    least_variance = size * unexplained + noise / len(X)
+    at_a_center = noise * len(centers) / len(X)
+    least_variance = jnp.minimum(size * unexplained + noise / len(X), at_a_center)
     return (noise >= _FLOAT32_MARGIN * jnp.maximum(error, blur)) & (least_variance >= 30 * blur)
+
+
+def _measured_error(kernel: Any, X: Array, Z: Array) -> Array | float:
+    """The norm of a Gram matrix's errors, by some of its rows. They can exceed an ulp by far, as
+    a periodic kernel's do over many periods.
+    """
+    if not can_widen(kernel, X):
+        return 0.0
+    pilot = X[:: -(-len(X) // _MEASURED_ROWS)]
+    errors = in_float64(
+        lambda kernel, X, Z, gram: kernel.gram(X, Z) - gram, kernel, pilot, Z, kernel.gram(pilot, Z)
+    )
+    return 2 * jnp.linalg.norm(errors, axis=1).mean()
 
 
 def least_noise(prior: Covariance, X: Array, centers: Array | None) -> Float[Array, ""]:
@@ -137,7 +189,12 @@ def _unpickled(cls: type, *fields: Any) -> Conditioned:
 
 def rounded(array: Any) -> Any:
     """In JAX's default precision."""
-    return precisely(_itself, array) if is_widened(array) else array
+    return _in_float64(_itself, array) if is_widened(array) else array
+
+
+def for_users(array: Any) -> Any:
+    """Float64 as NumPy, since JAX's operations on it would warn. Traced, it can only be rounded."""
+    return np.asarray(array) if is_widened(array) and not is_traced(array) else rounded(array)
 
 
 def _itself(array: Array) -> Array:

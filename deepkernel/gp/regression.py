@@ -183,7 +183,8 @@ class GaussianProcess(Regressor):
         """Draws from the prior: `(num_samples, n)`, or `(num_samples, n, d)` for `d×d` values."""
         require_key(key)
         options = require_count(num_samples, "num_samples"), key, jnp.result_type(float)
-        draws = precisely(_prior_draws, self.kernel, with_all_digits(X, "X"), *options)
+        X = with_all_digits(X, "X")
+        draws = precisely(self.kernel, X, _prior_draws, self.kernel, X, *options)
         return self._finite(draws, NOT_FINITE)
 
 

@@ -109,10 +109,10 @@ def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
         # The cast may merge a sample of one set with a sample of the other.
         arrays = jnp if is_traced(given) else np
         parts = [arrays.asarray(part).reshape(len(part), *X.shape[1:]) for part in given]
-        if is_traced(given):
-            X, Z = jnp.split(as_samples(jnp.concatenate(parts), "X and Z"), [len(X)])
-        else:
+        if not is_traced(given):
             require_distinct_when_cast(np.concatenate(parts), "X and Z")
+        elif parts[0].dtype == parts[1].dtype:  # JAX would wrap others around
+            X, Z = jnp.split(as_samples(jnp.concatenate(parts), "X and Z"), [len(X)])
     return X.astype(dtype), Z.astype(dtype)
 
 

@@ -53,18 +53,13 @@ class MatrixKernel(AbstractKernel):
             )
         return shape[0]
 
-    def over(self, algebra: Algebra) -> "MatrixKernel":
+    def over(self, algebra: Algebra) -> Self:
         """This kernel for coefficients in `algebra`, from which separable parts take their `d`."""
 
         def is_part(node: Any) -> bool:
             return isinstance(node, MatrixKernel) and node is not self
 
-        sized = jax.tree.map(lambda x: x.over(algebra) if is_part(x) else x, self, is_leaf=is_part)
-        return sized._simplified()
-
-    def _simplified(self) -> "MatrixKernel":
-        """The same kernel, as a `Separable` if it is one, since layers and solvers use that."""
-        return self
+        return jax.tree.map(lambda x: x.over(algebra) if is_part(x) else x, self, is_leaf=is_part)
 
     def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"] | None:
         """The Gram matrix of this kernel's scalar factor, if it has one."""
@@ -100,27 +95,18 @@ class MatrixKernel(AbstractKernel):
         )
 
     def __add__(self, other: Any) -> Any:
-        return (
-            MatrixSum(self, other)._simplified()
-            if isinstance(other, AbstractKernel)
-            else NotImplemented
-        )
+        return _sum(self, other) if isinstance(other, AbstractKernel) else NotImplemented
 
     def __radd__(self, other: Any) -> Any:
-        return (
-            MatrixSum(other, self)._simplified()
-            if isinstance(other, AbstractKernel)
-            else NotImplemented
-        )
+        return _sum(other, self) if isinstance(other, AbstractKernel) else NotImplemented
 
     def __mul__(self, other: Any) -> Any:
-        return (
-            NotImplemented
-            if isinstance(other, AbstractKernel)
-            else MatrixScaled(self, other)._simplified()
-        )
+        return NotImplemented if isinstance(other, AbstractKernel) else self._times(other)
 
     __rmul__ = __mul__
+
+    def _times(self, scale: Any) -> "MatrixKernel":
+        return MatrixScaled(self, scale)
 
 
 class Separable(MatrixKernel):
@@ -166,6 +152,9 @@ class Separable(MatrixKernel):
     def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"]:
         return self.kernel.gram(X, Z)
 
+    def _times(self, scale: Any) -> MatrixKernel:
+        return eqx.tree_at(lambda separable: separable.kernel, self, Scaled(self.kernel, scale))
+
     def _matrix(self, X: Array) -> Inexact[Array, "d d"]:
         if self._a is not None:
             return self.a
@@ -208,12 +197,6 @@ class MatrixSum(MatrixKernel):
         left, right = (part._block_product(X, Z) for part in self._parts(X))
         return lambda coefficients: left(coefficients) + right(coefficients)
 
-    def _simplified(self) -> MatrixKernel:
-        left, right = self.left, self.right
-        if not (_is_scalar(left) and _is_scalar(right)):
-            return self
-        return Separable(left.kernel + right.kernel, algebra=right.algebra or left.algebra)
-
     def _parts(self, X: Array) -> tuple[MatrixKernel, MatrixKernel]:
         return of_one_size(self.left, X, self.right, X)
 
@@ -236,10 +219,13 @@ class MatrixScaled(MatrixKernel):
         product = self.kernel._block_product(X, Z)
         return lambda coefficients: self.scale * product(coefficients)
 
-    def _simplified(self) -> MatrixKernel:
-        if not isinstance(self.kernel, Separable):
-            return self
-        return eqx.tree_at(lambda k: k.kernel, self.kernel, Scaled(self.kernel.kernel, self._scale))
+
+def _sum(left: AbstractKernel, right: AbstractKernel) -> MatrixKernel:
+    """A `Separable` where it is one, since layers and solvers use that."""
+    left, right = as_matrix_kernel(left), as_matrix_kernel(right)
+    if _is_scalar(left) and _is_scalar(right):
+        return Separable(left.kernel + right.kernel, algebra=right.algebra or left.algebra)
+    return MatrixSum(left, right)
 
 
 def as_matrix_kernel(kernel: Any) -> MatrixKernel:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from ..gp.base import ClosedFormModel
 from ..serialization import ModelFileError, load, save
 from . import identity
 from .core import State
@@ -110,12 +112,15 @@ class Checkpoint:
                 if not same(probes[name], self.probes[name])
             ]
         is_alike = _shapes(saved["last"]) == _shapes(_arrays(self.start.state))
-        if is_alike and identity.same_first_steps(saved["first_steps"], self.first_steps):
+        is_same = identity.same_first_steps(saved["first_steps"], self.first_steps)
+        if is_alike and (is_same or not self._can_retake(saved)):
             return changed
         return changed or ["starting model, objective or optimizer"]
 
     def _changes_on_the_way(self, saved: dict[str, Any], log: Log) -> list[str]:
-        if "probes" not in saved:  # format 1 computed closed forms otherwise, so only the start
+        if not self._can_retake(saved):
+            return []
+        if "probes" not in saved:  # format 1, in which a later step may have raised the noise
             log = dataclasses.replace(log, state=self.start.state, best=self.start.state)
         else:
             feed = self.dispatcher.feed
@@ -127,6 +132,13 @@ class Checkpoint:
                 return ["objective"]
         is_alike = self.score is None or identity.retakes_scores(log, self.start, self.score)
         return [] if is_alike else ["metric"]
+
+    def _can_retake(self, saved: dict[str, Any]) -> bool:
+        """Format 1 computed a closed form in float32, even where that gave other values."""
+        model, feed = self.start.state.model, self.dispatcher.feed
+        if "probes" in saved or not isinstance(model, ClosedFormModel):
+            return True
+        return bool(model._float32_suffices(jnp.asarray(feed.rows.take(slice(feed.batch_size))[0])))
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:

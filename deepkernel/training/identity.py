@@ -19,6 +19,7 @@ from .log import Log
 
 _FIRST_STEPS = 3
 _SCHEDULE_POINTS = 512
+_FAINT = 4  # updates
 _BYTES_AT_ONCE = 2**24
 _FORMAT_1_ROWS = 1024
 
@@ -57,30 +58,46 @@ def same_sketch(saved: dict[str, np.ndarray], now: dict[str, np.ndarray]) -> boo
 
 
 def optimizer_responses(optimizer: Any, log: Log, steps: int) -> np.ndarray:
-    """The size of a first update, with the optimizer's counters set to steps across the run."""
-    counts = np.unique(np.linspace(0, steps - 1, _SCHEDULE_POINTS).astype(np.int32))
-    return np.asarray(_responses(optimizer, log.state.optimizer_state, log.state.params, counts))
+    """The sizes of its updates on made-up gradients: first in a row, and then with its counters set
+    to steps across the whole run.
+    """
+    points = min(steps, _SCHEDULE_POINTS)
+    counts = np.r_[np.full(2 * _FAINT + points, -1), np.linspace(0, steps - 1, points)]
+    # No slope shows weight decay alone, a faint one Adam's epsilon, and varied ones the rest.
+    slopes = np.r_[np.repeat([0, 1e-8], _FAINT), 10 ** (3 * np.sin(np.arange(2 * points)) - 1)]
+    state = log.state
+    return np.asarray(
+        _responses(optimizer, state.optimizer_state, state.params, counts.astype(np.int32), slopes)
+    )
 
 
 @eqx.filter_jit
-def _responses(optimizer: Any, state: PyTree, like: PyTree, counts: Any) -> Array:
+def _responses(optimizer: Any, start: PyTree, like: PyTree, counts: Any, slopes: Any) -> Array:
     params = jax.tree.map(jnp.ones_like, like)
 
-    def response(case: tuple[Array, Array]) -> Array:
+    def response(state: PyTree, case: tuple[Array, Array]) -> tuple[PyTree, Array]:
+        count, slope = case
+
         def bowl(params: PyTree) -> Array:
             return slope * optax.tree.norm(params, squared=True) / 2
 
-        count, slope = case
-        aged = jax.tree.map(lambda x: count.astype(x.dtype) if _is_counter(x) else x, state)
-        gradient = jax.tree.map(lambda leaf: slope.astype(leaf.dtype) * leaf, params)
-        updates, _ = optax.with_extra_args_support(optimizer).update(
-            gradient, aged, params, value=bowl(params), grad=gradient, value_fn=bowl
-        )
-        return optax.tree.norm(updates)
+        def aged(leaf: Array) -> Array:
+            return (
+                jnp.where(count < 0, leaf, count.astype(leaf.dtype)) if _is_counter(leaf) else leaf
+            )
 
-    # No slope shows weight decay alone, a slight one Adam's epsilon, and a steep one clipping.
-    slopes = jnp.array([0, 1e-8, 1e3], jnp.result_type(float))
-    return jax.lax.map(response, (jnp.repeat(counts, len(slopes)), jnp.tile(slopes, len(counts))))
+        gradient = jax.tree.map(lambda leaf: slope.astype(leaf.dtype) * leaf, params)
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            gradient,
+            jax.tree.map(aged, state),
+            params,
+            value=bowl(params),
+            grad=gradient,
+            value_fn=bowl,
+        )
+        return optax.tree.cast_like(state, start), optax.tree.norm(updates)
+
+    return jax.lax.scan(response, start, (counts, slopes))[1]
 
 
 def _is_counter(leaf: Any) -> bool:
@@ -88,11 +105,12 @@ def _is_counter(leaf: Any) -> bool:
 
 
 def same_responses(saved: np.ndarray, now: np.ndarray) -> bool:
-    if saved.shape != now.shape:
-        return False
-    saved, now = (np.nan_to_num(values).reshape(-1, 3) for values in (saved, now))
+    parts = (np.split(np.nan_to_num(values), [_FAINT, 2 * _FAINT]) for values in (saved, now))
     # Where a schedule nears zero, its own rounding is all that is left.
-    return np.allclose(saved, now, rtol=_IN_AN_ARRAY, atol=1e-6 * now.max(axis=0))
+    return saved.shape == now.shape and all(
+        np.allclose(before, after, rtol=_IN_AN_ARRAY, atol=1e-6 * after.max())
+        for before, after in zip(*parts, strict=True)
+    )
 
 
 def first_steps(start: Log, dispatcher: Dispatcher, steps: int) -> np.ndarray:
