@@ -125,13 +125,15 @@ def require_unmasked(values: Any, name: str) -> None:
 
 def require_no_dates(values: Any, name: str) -> None:
     """In an array or in any column of a frame. A date is a number only given a start and a unit."""
-    dtypes = getattr(values, "dtypes", None) if hasattr(values, "columns") else None
-    columns = [(name, getattr(values, "dtype", None))]
-    if dtypes is not None:
-        columns = [
-            (f"Column {c!r} of {name}", d) for c, d in zip(values.columns, dtypes, strict=True)
-        ]
-    for what, dtype in columns:
+    columns = {name: getattr(values, "dtype", None)}
+    if hasattr(values, "columns") and hasattr(values, "dtypes"):
+        names = (f"Column {column!r} of {name}" for column in values.columns)
+        columns = dict(zip(names, values.dtypes, strict=True))
+    if any(str(dtype) in ("object", "category") for dtype in columns.values()) and values.shape:
+        first = np.asarray(values[:1], object).ravel()  # such a column shows its kind by its cells
+        kinds = [type(cell).__name__ for cell in first]
+        columns |= dict(zip(columns, kinds, strict=False))
+    for what, dtype in columns.items():
         if str(dtype).lower().startswith(("date", "time", "duration", "period")):
             raise ValueError(
                 f"{what} must hold numbers, not {dtype}. Count from a fixed start, as in "

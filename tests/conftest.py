@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 os.environ["SCIPY_ARRAY_API"] = "1"  # without it, scikit-learn skips one of its checks
 
@@ -27,6 +29,15 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # The tests are small, so their time is nearly all compilation.
     jax.config.update("jax_disable_most_optimizations", not config.getoption("optimized"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled program takes memory maps, and Linux aborts a process that has 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -41,6 +41,12 @@ def test_copies_are_found_in_any_form(rng):
     assert count(twice, rng.normal(size=1000)) == 500  # measured again
     assert count(np.r_[X, X.astype(np.float32)], targets) == 500
     assert count(np.r_[X, X.round(5)], targets) == 500
+    assert count(np.r_[X, X.round(2)], np.r_[y, y.round(2)]) == 500
+    jittered = twice + 0.01 * rng.normal(size=twice.shape)
+    assert 495 <= count(jittered, targets > 0) <= 500  # the closest distinct rows may merge too
+    assert count(np.c_[twice, np.arange(1000)], targets > 0) == 500
+    assert count(np.c_[twice, np.arange(1000)], rng.normal(size=1000)) == 1000  # a later visit
+    assert count(X[:, :1], np.sin(X[:, 0])) == count(X[:, :2], X[:, 0] > 0) == 500  # just dense
     assert count(twice.round(1), targets > 0) == len(np.unique(X.round(1), axis=0))
     assert count(np.tile(X[:20, :1], (10, 1)), np.tile(y[:20], 10)) == 20
 
@@ -60,7 +66,9 @@ def test_copies_become_the_unique_rows_and_repeats_their_mean():
 
 
 def test_strays_are_told_from_heavy_tails_and_rare_peaks(rng):
-    for places, value in [([3], 9999), ([499], -50), ([0, 7, 9, 200], -999)]:
+    neighbors = sorted(np.argsort(np.linalg.norm(X - X[0], axis=1))[:3].tolist())
+    cases = [([3], 9999), ([499], -50), (list(range(100)), -500), (neighbors, -999)]
+    for places, value in [*cases, ([0, 1, 2, 3, 4], [12, 25, 60, 150, 999])]:
         assert np.flatnonzero(stray_targets(X, changed(y, places, value))).tolist() == places
     twice = TrainingRows.of(np.r_[X, X], np.tile(changed(y, 3, 9999), 2)[:, None], has_strays=True)
     assert twice.ignored.tolist() == [3, 503]
@@ -81,7 +89,9 @@ def test_a_warp_evens_out_crowded_columns_alone():
 
 def test_dates_are_refused_by_name():
     frame = pd.DataFrame({"size": y, "day": pd.date_range("2020-01-01", periods=500)})
-    for inputs, message in [(frame, "Column 'day' of X"), (frame[["day"]].to_numpy(), "X must")]:
+    days = frame.assign(day=frame["day"].dt.date)
+    cases = [(frame, "Column 'day'"), (days, "Column 'day'"), (frame[["day"]].to_numpy(), "X must")]
+    for inputs, message in cases:
         for call in (DeepRKHMRegressor().fit, dk.gp.KernelRidge(dk.kernels.RBF()).condition):
             with pytest.raises(ValueError, match=f"{message}.*fixed start"):
                 call(inputs, y)

@@ -155,6 +155,9 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         X, y = self._validated(X, y, ensure_min_samples=2)
+        if y.dtype == object and None in y:
+            row = y.tolist().index(None)
+            raise ValueError(f"y has no label in row {row}. Drop the row, or fill it in.")
         check_classification_targets(y)
         classes, indices = np.unique(y, return_inverse=True)
         if len(classes) < 2:

@@ -13,7 +13,7 @@ from .tails import evening_warp, stray_targets
 class TrainingRows(NamedTuple):
     """One row for each input, so that copies are fitted once and held out together."""
 
-    X: Float[np.ndarray, "n d"]
+    X: Float[np.ndarray, "n d"]  # one copy's, at random
     y: Float[np.ndarray, "n k"]  # the mean over the copies
     single_y: Float[np.ndarray, "n k"]  # one copy's, which is as noisy as a new row's
     ignored: Int[np.ndarray, " strays"]  # of the given rows
@@ -33,6 +33,4 @@ class TrainingRows(NamedTuple):
         groups = np.unique(groups[~is_stray], return_inverse=True)[1]
         order = np.random.default_rng(0).permutation(len(X))
         single = order[first_rows(groups[order])]
-        return cls(
-            X[first_rows(groups)], group_means(y, groups), y[single], np.flatnonzero(is_stray)
-        )
+        return cls(X[single], group_means(y, groups), y[single], np.flatnonzero(is_stray))

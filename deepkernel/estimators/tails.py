@@ -12,7 +12,7 @@ LONE_SHARE = 0.005  # of a column, at each end
 _QUANTILES = 16
 _LEAST_GAIN = 0.6  # in the log of the share of its range that a column's bulk takes
 _FEWEST_ROWS = 20
-_MOST_STRAYS = 0.05
+_MOST_TYPOS, _MOST_CODES = 0.05, 0.4  # shares of the rows; a code is one value, repeated
 _NEIGHBORS = 5
 
 
@@ -59,9 +59,10 @@ def stray_targets(
 ) -> Bool[np.ndarray, " n"]:
     """Targets that neither their own tail nor their neighbors explain, such as a typed 9999.
 
-    Far ones that lie near each other in the standardized inputs `X` are a feature of the function.
+    Far ones are part of the function if they are many and varied, or lie near each other in the
+    standardized inputs `X`. A run of nines never is.
     """
-    is_far = np.abs(y - np.median(y)) > _end_of_tail(np.abs(y - np.median(y)))
+    is_far = np.abs(y - np.median(y)) > _end_of_tail(y)
     far = np.flatnonzero(is_far)
     if len(far) < 2:
         return is_far
@@ -73,18 +74,23 @@ def stray_targets(
         has_company.append(is_far[np.argpartition(squares, _NEIGHBORS)[:_NEIGHBORS]].any())
     chance = 1 - (1 - (len(far) - 1) / (len(y) - 1)) ** _NEIGHBORS
     is_clustered = np.mean(has_company) > chance + 3 * math.sqrt(chance * (1 - chance) / len(tried))
-    return is_far & ~is_clustered
+    is_code = np.isin(np.abs(y), 10.0 ** np.arange(2, 12) - 1)
+    return is_far & (is_code | ~is_clustered)
 
 
-def _end_of_tail(distances: np.ndarray) -> float:
-    """The last distance before a gap that a power law through those below it would not leave."""
+def _end_of_tail(y: np.ndarray) -> float:
+    """The last distance from the median before a gap that a power law would not leave."""
+    distances = np.abs(y - np.median(y))
     ranked = np.sort(distances[distances > 0])[::-1]
     logs, window = np.log(ranked), max(10, len(ranked) // 10)
-    if len(distances) < _FEWEST_ROWS:
-        return math.inf
-    for beyond in range(min(int(_MOST_STRAYS * len(distances)), len(logs) - window - 1), 0, -1):
-        gap = logs[beyond - 1] - logs[beyond]
-        # Hill's estimate of the tail's index. One top gap in a thousand is seven times as wide.
-        if gap > math.log(3) and gap > 7 * np.mean(logs[beyond:][:window] - logs[beyond + window]):
-            return ranked[beyond]
+    most = min(int(_MOST_CODES * len(y)), len(logs) - window - 1) if len(y) >= _FEWEST_ROWS else 0
+    gaps = -np.diff(logs)[: max(most, 0)]
+    for beyond in 1 + np.flatnonzero(gaps > math.log(3))[::-1]:
+        # Hill's estimate of the tail's index. One top gap in a thousand is seven times as wide,
+        # and lower gaps are narrower.
+        index = np.mean(logs[beyond:][:window] - logs[beyond + window])
+        is_few = beyond <= _MOST_TYPOS * len(y)
+        is_coded = gaps[beyond - 1] > math.log(10) and len(np.unique(ranked[:beyond])) <= 3
+        if gaps[beyond - 1] > 7 * index / math.sqrt(beyond) and (is_few or is_coded):
+            return float(ranked[beyond])
     return math.inf
