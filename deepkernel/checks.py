@@ -146,7 +146,7 @@ def require_numbers(values: Any, name: str) -> np.ndarray:
     require_unmasked(values, name)
     require_no_dates(values, name)
     values = np.asarray(values)
-    if values.dtype.kind in "OSU":
+    if values.dtype.kind in "OSUMm":
         raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
         raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")

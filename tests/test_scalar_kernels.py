@@ -282,3 +282,8 @@ def test_integer_timestamps_are_refused_or_nan():
     days = 1_700_000_001 + 86_400 * jnp.arange(50)  # rounded too, but by nothing that matters
     gram = jax.jit(lambda X: kernels.RBF(86_400.0).gram(X))(days)
     assert_close(gram, reference.gram(reference.rbf(), np.arange(50)), 1e-2)
+
+
+def test_a_list_of_dates_is_refused():
+    with pytest.raises(ValueError, match="must hold numbers"):
+        kernels.RBF().gram(list(np.arange(3).astype("M8[D]")))

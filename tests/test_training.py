@@ -304,3 +304,12 @@ def test_overlapping_runs_give_blas_its_threads_back(monkeypatch):
 def test_cores_are_counted_by_affinity(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {3, 5, 8})
     assert devices.usable_cores() == 3
+
+
+def test_a_users_module_may_have_a_method_that_estimators_have():
+    class Line(eqx.nn.Linear):
+        def get_params(self):
+            return self.weight
+
+    result = dk.fit(Line(2, "scalar", key=KEY), X, y, optimizer=ADAM, steps=5, key=KEY)
+    assert result.history["loss"][-1] < result.history["loss"][0]

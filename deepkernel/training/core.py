@@ -75,7 +75,8 @@ def require_model(model: Any) -> None:
             f"Expected a model; got a {type(model).__name__}. Pass its .model to start from there, "
             "or give a State to dk.training.run to go on with its optimizer's state."
         )
-    if isinstance(model, Predictor | Conditioned) or hasattr(model, "get_params"):
+    is_estimator = hasattr(model, "get_params") and not isinstance(model, eqx.Module)
+    if isinstance(model, Predictor | Conditioned) or is_estimator:
         raise TypeError(
             f"A {type(model).__name__} is not trained by gradient. Pass a DeepRKHM (a Predictor "
             "has its own at .model) or a closed-form model, or call an estimator's own fit."
