@@ -5,6 +5,8 @@ from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components
 from sklearn.neighbors import NearestNeighbors
 
+from ..models import Scaler
+
 _FEW_LEVELS, _ROWS_PER_LEVEL = 30, 8
 _PROBES, _NEIGHBORS = 500, 32
 _LEAST_SHARE = 0.05  # of the rows; fewer near copies do not mislead the calibration
@@ -61,7 +63,7 @@ def _with_one_column_changed(X: np.ndarray, y: np.ndarray) -> Groups:
 
 def _nearly_equal(X: np.ndarray, y: np.ndarray) -> Groups:
     """Rounded or jittered copies: rows far nearer than neighbors are, with few rows in between."""
-    points = (X - X.mean(axis=0)) / np.where(X.std(axis=0) > 0, X.std(axis=0), 1)
+    points = Scaler.from_data(X).apply(X)
     search = NearestNeighbors(n_neighbors=min(_NEIGHBORS, len(X)), algorithm="brute").fit(points)
     distances = search.kneighbors(points[:: -(-len(X) // _PROBES)])[0]
     distances, spacing = distances[:, 1:], np.median(distances[:, -1])

@@ -46,7 +46,7 @@ class Covariance(eqx.Module):
         return y.reshape(len(y) * self.block, self.p, math.prod(y.shape[1:]) // self.size)
 
     def by_sample(self, gram: Inexact[Array, "N columns"]) -> Inexact[Array, "N t block"]:
-        return gram.reshape(len(gram), gram.shape[1] // self.block, self.block)
+        return gram.reshape(len(gram), -1, self.block)
 
     def diagonal_blocks(self, X: Array) -> Inexact[Array, "n block block"]:
         return self.kernel.diag(X).reshape(len(X), self.block, self.block)

@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float
 
 from .. import linalg
 from ..checks import NumericalError, is_traced, on_host, paired_samples, with_all_digits
-from ..linalg.float64 import in_float64, in_float64_unless, is_widened, widened
-from ..linalg.systems import CholeskySystem
+from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened, widened
+from ..linalg.systems import CholeskySystem, rounding_error
 from .covariance import Covariance
 
-CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
+_CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
 
 # How many times the Gram matrix's rounding error the noise must be.
 _FLOAT32_MARGIN, _FLOAT64_MARGIN = 1000, 30
@@ -51,16 +51,15 @@ def solved(
     data = with_all_digits(X, "X"), with_all_digits(y, "y")
     if known is None and result == "number" and len(data[0]) > _SMALL:
         return _in_either(suffices, function, model, *data)
-    return _in_float64(function, model, *data, rounded=result != "model")
+    return compiled_in_float64(function, model, *data, rounded=result != "model")
 
 
 def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any) -> Any:
     """In float64, if `kernel` can be evaluated so on samples like `X`."""
-    return (_in_float64 if can_widen(kernel, X) else _in_float32)(function, *arguments)
+    return (compiled_in_float64 if can_widen(kernel, X) else _in_float32)(function, *arguments)
 
 
 _in_float32 = eqx.filter_jit(lambda function, *values: function(*linalg.in_one_precision(values)))
-_in_float64 = eqx.filter_jit(in_float64)
 
 
 @eqx.filter_jit
@@ -142,7 +141,7 @@ def _error_in_ulps(prior: Covariance, X: Array, centers: Array | None) -> Float[
     """The norm of the errors in the matrix that is factored, over the dtype's epsilon."""
     points = X if centers is None else centers
     rows, samples = len(points) * prior.block, len(X) * prior.block
-    ulps = 2 * rows**0.5 if centers is None else max(2 * rows**0.5, CENTER_JITTER)
+    ulps = 2 * rows**0.5 if centers is None else max(2 * rows**0.5, _CENTER_JITTER)
     if prior.a is None:
         return ulps * _variances(prior, points).max()
     # An eigensolver's errors follow the largest eigenvalue, which grows with the samples.
@@ -156,7 +155,8 @@ def _variances(prior: Covariance, X: Array) -> Float[Array, "n block"]:
 
 def center_system(gram: Array) -> CholeskySystem:
     """The centers' Gram matrix with its jitter."""
-    least = max(2 * len(gram) ** 0.5, CENTER_JITTER) * float(jnp.finfo(gram.dtype).eps)
+    eps = float(jnp.finfo(gram.dtype).eps)
+    least = max(rounding_error(len(gram), gram.dtype), _CENTER_JITTER * eps)
     return CholeskySystem.of(gram, least * jnp.diagonal(gram).real.mean())
 
 
@@ -189,7 +189,7 @@ def _unpickled(cls: type, *fields: Any) -> Conditioned:
 
 def rounded(array: Any) -> Any:
     """In JAX's default precision."""
-    return _in_float64(_itself, array) if is_widened(array) else array
+    return compiled_in_float64(_itself, array) if is_widened(array) else array
 
 
 def for_users(array: Any) -> Any:

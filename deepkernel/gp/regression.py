@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from dataclasses import dataclass
 from typing import Any, Self
 
 import equinox as eqx
@@ -209,7 +208,7 @@ class KernelRidge(Regressor):
         return self._ridge
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Question:
     """A method of `Inference`, as a function of a model and its data."""
 

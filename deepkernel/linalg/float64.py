@@ -30,6 +30,9 @@ def in_float64(function: Callable[..., Any], *arguments: Any, rounded: bool = Tr
     return unflatten(_bind(flat, *arrays))
 
 
+compiled_in_float64 = eqx.filter_jit(in_float64)
+
+
 def in_float64_unless(
     float32_suffices: Bool[Array, ""], function: Callable[..., Any], *arguments: Any
 ) -> Float[Array, ""]:

@@ -23,7 +23,7 @@ from ..checks import (
     working_dtype,
 )
 from ..layers import apply_link
-from ..linalg.float64 import is_widened
+from ..linalg.float64 import compiled_in_float64, is_widened
 
 
 @eqx.filter_jit
@@ -53,7 +53,7 @@ def predict(
         if mesh is not None:
             raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
         if is_widened(model):
-            return _in_float64(_in_tiles, model, with_all_digits(X, "X"), sizes[-1])
+            return compiled_in_float64(_in_tiles, model, with_all_digits(X, "X"), sizes[-1])
         return _in_tiles(model, as_inexact(X), sizes[-1])
     sizes = [size * (1 if mesh is None else mesh.size) for size in sizes]
     size = next((size for size in sizes if size >= len(X)), sizes[-1])
@@ -63,9 +63,6 @@ def predict(
 
 def _in_tiles(model: Any, X: Array, size: int) -> Array:
     return linalg.map_tiles(lambda rows: forward(model, rows), size, X)
-
-
-_in_float64 = eqx.filter_jit(linalg.in_float64)
 
 
 @eqx.filter_jit
@@ -95,10 +92,10 @@ def in_chunks(
 
     # Each chunk is launched before the one before it is fetched, so the device does not idle.
     launched = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [None])
-    return joined((chunk for chunk, _ in itertools.pairwise(launched)), len(X))
+    return gathered((chunk for chunk, _ in itertools.pairwise(launched)), len(X))
 
 
-def joined(chunks: Iterable[Any], count: int) -> Any:
+def gathered(chunks: Iterable[Any], count: int) -> Any:
     """The first `count` rows of trees of arrays, checked, holding one chunk at a time."""
     wholes, structure, start = [], None, 0
     for chunk in chunks:

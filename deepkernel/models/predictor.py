@@ -7,7 +7,7 @@ import equinox as eqx
 import numpy as np
 
 from ..checks import require_no_dates, require_type
-from .prediction import NotFinite, joined, predict
+from .prediction import NotFinite, gathered, predict
 from .scaling import Scaler
 
 _LEAST_BLOCK = 1024  # rows
@@ -64,4 +64,4 @@ class Predictor(eqx.Module):
             except NotFinite as error:
                 raise NotFinite(start + error.args[0]) from None
 
-        return joined(map(block, range(0, max(len(X), 1), size)), len(X))
+        return gathered(map(block, range(0, max(len(X), 1), size)), len(X))
