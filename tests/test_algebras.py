@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_close, normal, to_matrix
+from support.reference import assert_close, normal, to_matrix
 
 from deepkernel.algebras import Algebra, BlockDiagonal, Circulant, Diagonal, Full
 

@@ -7,11 +7,11 @@ import sys
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import mesh_worker
 import numpy as np
 import optax
 import pytest
-from reference import assert_close
+from support import mesh_worker
+from support.reference import assert_close
 
 import deepkernel as dk
 from deepkernel import algebras, gp, kernels, losses, regularizers, training

@@ -1,0 +1,161 @@
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import special
+from sklearn import datasets
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import Matern
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.neighbors import NearestNeighbors
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+from sklearn.utils.estimator_checks import check_estimator
+from support import reference
+from support.reference import assert_close, normal
+
+import deepkernel as dk
+from deepkernel.blend import LocalKriging
+from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor, calibration
+
+QUICK = {"depth": 2, "members": 2, "steps": np.int64(100)}
+NOISE = np.array([0.1, 300.0])
+
+
+def table(rows, seed):
+    """Timestamps that float32 would merge, a tiny column and an idle one; two scales of target."""
+    u = np.random.default_rng(seed).uniform(-1, 1, size=(rows, 3))
+    frame = pd.DataFrame(u * [30, 1e-6, 1] + [1.7e9, 0, 0], columns=["time", "tiny", "idle"])
+    truth = np.column_stack([np.sin(3 * u[:, 0]) + u[:, 1], 1e9 + 1e3 * u[:, 1]])
+    return frame, truth, truth + NOISE * np.random.default_rng(seed + 1).normal(size=truth.shape)
+
+
+@pytest.fixture(scope="module")
+def regressor():
+    X, _, y = table(400, seed=0)
+    return DeepRKHMRegressor(**QUICK).fit(X, y)
+
+
+def test_the_regressor_is_accurate_and_calibrated_in_the_datas_units(regressor):
+    X, truth, y = table(2000, seed=2)
+    mean, std = regressor.predict(X, return_std=True)
+    assert np.all(np.sqrt(np.mean((mean - truth) ** 2, axis=0)) < 0.6 * NOISE)
+    np.testing.assert_allclose(np.mean(abs(y - mean) < 1.96 * std, axis=0), 0.95, atol=0.04)
+    far = regressor.predict(X[:1] + [1e4, 0, 0], return_std=True)[1]
+    np.testing.assert_allclose(far[0], table(400, seed=0)[2].std(axis=0))
+
+
+def test_a_regressor_survives_pickle_and_save(regressor, tmp_path):
+    X = table(9, seed=2)[0]
+    dk.save(tmp_path / "model", regressor)
+    for copy in (pickle.loads(pickle.dumps(regressor)), dk.load(tmp_path / "model")):
+        np.testing.assert_array_equal(copy.predict(X, True), regressor.predict(X, True))
+    np.testing.assert_array_equal(copy.predict(X.iloc[:, ::-1]), regressor.predict(X))
+    with pytest.raises(ValueError, match="no column 'idle'"):
+        copy.predict(X.iloc[:, :2])
+    with pytest.raises(TypeError, match="has been fitted"):
+        dk.save(tmp_path / "model", DeepRKHMRegressor())
+
+
+def test_pf_norms_are_the_networks(regressor):
+    network, X = regressor.networks_[1], regressor._pf_rows
+    grams = [
+        Matern(np.asarray(layer.kernel.kernel.lengthscale), nu=1.5)(reference.wide(inputs))
+        * float(layer.kernel.kernel.variance)
+        for layer, inputs in zip(network.layers, network.activations(X), strict=False)
+    ]
+    assert regressor.pf_norms_.shape == (2, 1)
+    assert_close(regressor.pf_norm_[1], reference.pf_norm(*grams), 1e-2)
+
+
+@pytest.mark.slow
+def test_the_classifier_takes_text_labels_and_is_calibrated(rng, tmp_path):
+    X = rng.normal(size=(3400, 3))
+    chance = special.expit(3 * X[:, 0] - 1)
+    y = pd.Series(list(np.where(rng.random(3400) < chance, "yes", "no")), dtype=object)
+    classifier = DeepRKHMClassifier(**QUICK).fit(jnp.asarray(X[:400]), y[:400])
+    assert np.abs(classifier.predict_proba(X[400:])[:, 1] - chance[400:]).mean() < 0.06
+    dk.save(tmp_path / "model", classifier)
+    np.testing.assert_array_equal(dk.load(tmp_path / "model").predict(X), classifier.predict(X))
+
+
+@pytest.mark.slow
+def test_constant_targets_and_inputs(rng):
+    X = rng.normal(size=(400, 3))
+    mean, std = DeepRKHMRegressor(**QUICK).fit(X, np.full(400, 7.0)).predict(X, True)
+    assert (np.abs(mean - 7).max() < 1e-3, std.max() < 1e-2) == (True, True)
+    mean, std = DeepRKHMRegressor(**QUICK).fit(0 * X, X[:, 0]).predict(0 * X[:1], True)
+    np.testing.assert_allclose([mean[0], std[0]], [0, 1], atol=0.25)
+
+
+@pytest.mark.parametrize("argument", [{"depth": 0}, {"steps": 2.5}, {"norm_weight": -1}])
+def test_a_wrong_argument_is_named(argument):
+    with pytest.raises((ValueError, TypeError), match=next(iter(argument))):
+        DeepRKHMRegressor(**argument).fit(np.eye(3), np.arange(3))
+
+
+def test_local_kriging_is_a_gp_on_the_nearest_rows(rng):
+    points, residuals, X = 500 + normal(rng, 90, 3), normal(rng, 90, 2), 500 + normal(rng, 4, 3)
+    nearby = LocalKriging(*map(jnp.asarray, (points, residuals, 0.7)))(jnp.asarray(X))
+    for index, rows in enumerate(NearestNeighbors(n_neighbors=24).fit(points).kneighbors(X)[1]):
+        process = GaussianProcessRegressor(Matern(0.7, "fixed", nu=0.5), alpha=0.1)
+        mean, std = process.fit(points[rows], residuals[rows]).predict(X[[index]], True)
+        assert_close(nearby.residual[index], mean[0], 1e-3)
+        assert_close(nearby.variance[index], std[0, 0] ** 2, 1e-3)
+
+
+def test_calibration_recovers_known_parameters(rng):
+    terms, noise = np.column_stack([np.ones(50_000), rng.random((50_000, 2))]), normal(rng, 50_000)
+    known = np.array([0.5, 2.0, 0.0])
+    assert_close(calibration.mean_weights(terms, terms @ known + noise, np.ones(3)), known, 0.03)
+    assert_close(calibration.variance_weights(terms, noise * np.sqrt(terms @ known)), known, 0.05)
+    scores, biases = normal(rng, 50_000, 3), np.array([1.0, 0.0, -1.0])
+    labels = (2 * scores + biases + rng.gumbel(size=scores.shape)).argmax(axis=1)
+    found = calibration.logit_weights(scores[..., None], np.eye(3)[labels], np.ones(1))
+    assert_close(np.hstack(found), [2, *biases], 0.03)
+
+
+def test_intervals_cover_their_share_under_heavy_tails(rng):
+    errors = rng.standard_t(1.5, size=20_000)
+    variance = calibration.variance_weights(np.ones((20_000, 1)), errors)[0]
+    assert 0.935 < np.mean(abs(errors) < 1.96 * variance**0.5) < 0.965
+
+
+@pytest.mark.slow
+def test_the_seed_alone_decides_the_fit_also_in_float64(x64):
+    X, _, y = table(40, seed=0)
+    fits = [DeepRKHMRegressor(**QUICK, random_state=seed).fit(X, y) for seed in (0, 0, 1)]
+    first, again, other = (fit.predict(X) for fit in fits)
+    assert fits[0].networks_[1].centers.dtype == np.float64
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
+
+
+@pytest.mark.slow
+def test_in_a_pipeline_and_a_grid_search():
+    X, _, y = table(200, seed=0)
+    pipeline = make_pipeline(StandardScaler(), DeepRKHMRegressor(**QUICK))
+    search = GridSearchCV(pipeline, {"deeprkhmregressor__norm_weight": [0.5, 2]}, cv=2)
+    assert search.fit(X, y[:, 0]).best_score_ > 0.9
+
+
+@pytest.mark.slow
+def test_defaults_on_few_rows_with_mostly_irrelevant_inputs():
+    X, y = datasets.make_friedman1(2000, n_features=40, noise=1, random_state=0)
+    assert DeepRKHMRegressor().fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.9
+
+
+@pytest.mark.slow
+def test_the_default_classifier_matches_an_svc_on_digits():
+    X, X_test, y, y_test = train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
+    ours, theirs = (m.fit(X, y).score(X_test, y_test) for m in (DeepRKHMClassifier(), SVC()))
+    assert ours >= theirs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", [DeepRKHMRegressor(), DeepRKHMClassifier()], ids=repr)
+def test_every_check_of_scikit_learn(estimator):
+    results = check_estimator(estimator, on_fail=None, on_skip=None)
+    assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}

@@ -1,0 +1,218 @@
+"""One small model of each kind, and what it predicts. tests/files has a folder for each format.
+
+Those files are never rewritten. With a release installed, `python -m support.saved` in tests/ adds
+what that release's folder lacks.
+"""
+
+import contextlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import deepkernel as dk
+from deepkernel import algebras, gp, kernels, layers, regularizers
+from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor
+from deepkernel.models import Scaler
+
+from .reference import perturbed
+
+FILES = Path(__file__).parents[1] / "files"
+KEY = jax.random.key(0)
+X = np.sin(np.arange(48.0) ** 2).reshape(12, 4)
+MATRICES, IMAGES, y = X.reshape(12, 2, 2), np.einsum("ia,ib->iab", X, X), X[:, 0] * X[:, 1]
+NEW = X[:3] + 0.3
+
+
+def chain(inputs, *specs, **options):
+    model = dk.DeepRKHM.from_data(inputs, specs, num_centers=4, key=KEY, **options)
+    return perturbed(model, np.random.default_rng(0))
+
+
+def vectors(**options):
+    specs = [dk.LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in (3, 2)]
+    return chain(X, *specs, **options)
+
+
+def matrices():
+    a = np.array([[2.0, 0.5], [0.5, 1.0]])
+    return chain(
+        MATRICES,
+        dk.LayerSpec(kernels.Separable(kernels.RBF(), a), algebras.Full(2)),
+        dk.LayerSpec(
+            2.0 * kernels.MatrixProduct(kernels.RBF(), a) + kernels.RBF(), algebras.Full(2)
+        ),
+        dk.LayerSpec(kernels.MatrixPolynomial([a / 4, a / 4]), algebras.BlockDiagonal((1, 1))),
+        dk.LayerSpec.plain(kernels.Laplacian(), algebras.Circulant(2, complex)),
+    )
+
+
+def scalar_kernels():
+    sums = kernels.Matern12() + kernels.Matern52() + kernels.Linear() + kernels.Polynomial()
+    products = kernels.RationalQuadratic() * kernels.Periodic(3.0) * (2.0 * kernels.Heat())
+    return sums + products + kernels.RBF().compose(layers.Dense([4, 2], key=KEY))
+
+
+def patches():
+    patch = dk.PatchSpec(kernels.RBF(), channels=2, size=3, pool=2, num_centers=3)
+    last = dk.LayerSpec(kernels.RBF(), algebras.Diagonal(2))
+    return chain(IMAGES, patch, last, head=layers.Dense([2, 1], key=KEY))
+
+
+def labeller():
+    network = layers.ConvNet([1, 2], 3, layers.Dense([2, 2], key=KEY), key=KEY)
+    return dk.Predictor(network, Scaler.from_data(IMAGES, "shared"), labels=("no", "yes"))
+
+
+def estimator(cls, y):
+    return cls(depth=2, width=2, num_centers=3, members=1, steps=20).fit(X, y).model_
+
+
+def checkpointed(path, **options):
+    """Least squares by Adam, in full batches."""
+
+    def objective(weights, batch, *, key):
+        return jnp.mean((batch[0] @ weights - batch[1]) ** 2)
+
+    options |= {"objective": objective, "optimizer": optax.adam(0.1), "steps": 8, "check_every": 4}
+    return dk.fit(jnp.zeros(4), X.round(3), y.round(3), checkpoint=path, key=KEY, **options)
+
+
+def interrupt(progress):
+    if progress.step == 40:
+        raise KeyboardInterrupt
+
+
+def trained(model, path, **options):
+    """Under the default optimizer, with validation and patience."""
+    options |= {"steps": 60, "check_every": 20, "validation": (NEW, y[:3]), "patience": 9}
+    return dk.fit(model, X, y, checkpoint=path, key=KEY, **options)
+
+
+def deep_run(path, centers="propagated", **options):
+    specs = [dk.LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in (4, 1)]
+    objective = dk.Objective(dk.losses.log_mse, {"norm": regularizers.RKHMNorm(1e-2)})
+    model = dk.DeepRKHM.from_data(X, specs, num_centers=4, centers=centers, key=KEY)
+    return trained(model, path, objective=objective, batch_size=6, **options)
+
+
+def process_run(path, **options):
+    return trained(gp.GaussianProcess.from_data(X, kernels.Matern52()), path, **options)
+
+
+def sparse_run(path, **options):
+    return trained(gp.GaussianProcess(kernels.RBF(9.0), 1e-4, centers=X[:9]), path, **options)
+
+
+# Each was interrupted in its second check, and its .npy file has the objective of an unbroken run.
+RUNS = {
+    "deep_checkpoint": deep_run,
+    "free_checkpoint": lambda path, **options: deep_run(path, "free", **options),
+    "process_checkpoint": process_run,
+}
+
+
+def predict(model):
+    return model.predict(NEW)
+
+
+def moments(posterior):
+    return posterior.mean_and_variance(NEW)
+
+
+def sparse():
+    return gp.GaussianProcess(kernels.RBF(), centers=X[:4])
+
+
+def correlated(kernel, **options):
+    return gp.GaussianProcess(kernel, **options).condition(X, X)
+
+
+# How each was built, and how it is used.
+KINDS = {
+    "vectors": (vectors, predict),
+    "free_centers": (lambda: vectors(centers="free"), predict),
+    "matrices": (matrices, lambda model: model.predict(NEW.reshape(3, 2, 2))),
+    "patches": (patches, lambda model: model.predict(IMAGES[:3] + 0.3)),
+    "kernels": (scalar_kernels, lambda kernel: kernel.gram(NEW, X)),
+    "regularizers": (
+        lambda: (
+            vectors(),
+            regularizers.PerronFrobenius(),
+            regularizers.GramSpectrum(),
+            regularizers.RKHMNorm(),
+        ),
+        lambda parts: [term(parts[0], (NEW, None)) for term in parts[1:]],
+    ),
+    "predictor": (
+        lambda: dk.Predictor(vectors(), Scaler.from_data(X), Scaler.from_data(X[:, :2])),
+        predict,
+    ),
+    "labeller": (
+        labeller,
+        lambda model: (model.predict(IMAGES) == "yes") + 1.0 + jax.vmap(model.model)(IMAGES)[:, 0],
+    ),
+    "process": (sparse, lambda model: model.log_marginal_likelihood(X, y)),
+    "ridge": (lambda: gp.KernelRidge(kernels.RBF()), lambda model: model.leave_one_out_error(X, y)),
+    "posterior": (lambda: gp.GaussianProcess(kernels.RBF()).condition(X, y), moments),
+    "sparse_posterior": (lambda: sparse().condition(X, y), moments),
+    "correlated_posterior": (
+        lambda: gp.GaussianProcess(kernels.Separable(kernels.RBF(), np.eye(2) + 1)).condition(
+            X, X[:, :2]
+        ),
+        moments,
+    ),
+    "block_posterior": (lambda: correlated(kernels.MatrixProduct(kernels.RBF())), moments),
+    "identity_posterior": (lambda: correlated(kernels.Separable(kernels.RBF())), moments),
+    "sparse_correlated_posterior": (
+        lambda: correlated(kernels.Separable(kernels.RBF(), np.eye(4) + 1), centers=X[:4]),
+        moments,
+    ),
+    "precise_posterior": (lambda: correlated(kernels.RBF(), noise_variance=1e-5), moments),
+    "expansion": (lambda: sparse().solve_iteratively(X, y), predict),
+    "laplace": (
+        lambda: gp.GaussianProcessClassifier(kernels.RBF()),
+        lambda model: model.log_marginal_likelihood(X, y > 0),
+    ),
+    "laplace_posterior": (
+        lambda: gp.GaussianProcessClassifier(kernels.RBF()).condition(X, y > 0),
+        lambda posterior: posterior.predict_proba(NEW),
+    ),
+    "three_class_posterior": (
+        lambda: gp.GaussianProcessClassifier(kernels.RBF(), 3).condition(X, np.arange(12) % 3),
+        lambda posterior: posterior.predict_proba(NEW),
+    ),
+    "mercer": (
+        lambda: gp.mercer_expansion(kernels.RBF(), X, rank=2),
+        lambda e: e.eigenfunctions(NEW),
+    ),
+    "regressor": (lambda: estimator(DeepRKHMRegressor, y), lambda model: model.predict(NEW, True)),
+    "classifier": (lambda: estimator(DeepRKHMClassifier, y > 0), lambda m: m.predict_proba(NEW)),
+}
+
+
+def files_of(names):
+    """Those of every format."""
+    return sorted(path for name in names for path in FILES.glob(f"*/{name}.safetensors"))
+
+
+if __name__ == "__main__":
+    FOLDER = FILES / f"format_{dk.serialization.FORMAT_VERSION}"
+    FOLDER.mkdir(exist_ok=True)
+    for name, (build, use) in KINDS.items():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            model = build()
+            expected = np.asarray(use(model))
+            dk.save(path, model)
+            np.save(path.with_suffix(".npy"), expected)
+    if not (path := FOLDER / "checkpoint.safetensors").exists():
+        with contextlib.suppress(ZeroDivisionError):
+            checkpointed(path, callbacks=[lambda progress: 0 / (progress.step - 8)])
+        np.save(path.with_suffix(".npy"), checkpointed(None).model)
+    for name, run in {**RUNS, "sparse_checkpoint": sparse_run}.items():
+        if not (path := FOLDER / f"{name}.safetensors").exists():
+            with contextlib.suppress(KeyboardInterrupt):
+                run(path, callbacks=[interrupt])
+            np.save(path.with_suffix(".npy"), run(None).history["objective"])

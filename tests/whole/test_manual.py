@@ -1,0 +1,40 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def scripts(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(scripts, PAGES)), ids=lambda page: page.name)
+def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("page.py").write_text("\n".join(scripts(page)), encoding="utf-8")
+    namespace = runpy.run_path("page.py", run_name="__main__")
+    if page.name == "README.md":
+        assert namespace["rmse"] < 0.1
+
+
+def test_import_is_light_and_leaves_jax_alone():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import deepkernel
+assert all(jax.config.values[name] == value for name, value in before.items())
+assert not {"sklearn", "matplotlib", "pydantic", "typer"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "reference.py"))["page"]()
+    assert page == (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
