@@ -6,8 +6,11 @@ import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib import metadata
+from multiprocessing import get_context
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -24,6 +27,13 @@ def machine():
     found = {"Device": describe_machine().partition(",")[0], "Python": platform.python_version()}
     versions = {name: metadata.version(name) for name in packages}
     return found | {"deepkernel": deepkernel.__version__} | versions
+
+
+def results_folder():
+    """Each kind of device has its own."""
+    name = describe_machine().partition(",")[0].lower().replace(" ", "-")
+    (folder := Path(__file__).parent / "results" / name).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def describe_machine():
@@ -113,7 +123,18 @@ def _widened(leaf):
 
 def optional_peer(module):
     try:
-        return importlib.import_module(module)
+        return importlib.import_module(f"benchmarks.{module}")
     except ModuleNotFoundError as error:
         print(f"A peer is skipped: {error}")
         return None
+
+
+def fresh(name, *arguments):
+    """Call a function in a new process, which has its own peak memory and compiles anew."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_call, name, arguments).result()
+
+
+def _call(name, arguments):
+    module, function = name.rsplit(".", 1)
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)

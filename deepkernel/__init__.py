@@ -2,27 +2,28 @@
 
 from paramax import unwrap
 
-from . import algebras, blend, bounds, gp, kernels, layers, losses, regularizers, training
+from . import algebras, bounds, gp, kernels, layers, linalg, losses, regularizers, rkhm, training
 from .checks import NumericalError
 from .layers import LayerSpec, PatchSpec
 from .models import DeepRKHM, Predictor, estimate_bound
 from .objective import Objective
 from .parameters import frozen, partition, positive, replace
-from .perron_frobenius import pf_norm
+from .protocol import Model
 from .serialization import ModelFileError, load, save
 from .training import fit
+from .transfer import pf_norm
 from .version import __version__ as __version__
 
 __all__ = [
     "DeepRKHM",
     "LayerSpec",
+    "Model",
     "ModelFileError",
     "NumericalError",
     "Objective",
     "PatchSpec",
     "Predictor",
     "algebras",
-    "blend",
     "bounds",
     "estimate_bound",
     "fit",
@@ -30,6 +31,7 @@ __all__ = [
     "gp",
     "kernels",
     "layers",
+    "linalg",
     "load",
     "losses",
     "partition",
@@ -37,6 +39,7 @@ __all__ = [
     "positive",
     "regularizers",
     "replace",
+    "rkhm",
     "save",
     "training",
     "unwrap",

@@ -16,11 +16,14 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from . import linalg
 from .checks import as_inexact, require_count
+from .parameters import Inheriting
 
 __all__ = ["Algebra", "BlockDiagonal", "Circulant", "Diagonal", "Full"]
 
+_DTYPES = ("float", "float32", "float64", "complex", "complex64", "complex128")
 
-class Algebra(eqx.Module):
+
+class Algebra(Inheriting):
     """A set of matrices closed under sums, products and the adjoint, containing the identity.
 
     A subclass passes `dim` and `dtype` to this constructor and defines `shape`, `project` and
@@ -30,20 +33,13 @@ class Algebra(eqx.Module):
     dim: int = eqx.field(static=True)
     dtype_name: str = eqx.field(static=True)
 
-    def __init__(self, dim: Any, dtype: Any = float) -> None:
+    def __init__(self, dim: int, dtype: Any = float) -> None:
         self.dim = require_count(dim, "The size of an algebra's matrices")
         # Python's float and complex follow JAX's default precision, whatever it is at each use.
         self.dtype_name = (
             dtype.__name__ if dtype is float or dtype is complex else np.dtype(dtype).name
         )
-        if self.dtype_name not in (
-            "float",
-            "float32",
-            "float64",
-            "complex",
-            "complex64",
-            "complex128",
-        ):
+        if self.dtype_name not in _DTYPES:
             raise ValueError(f"An algebra's dtype must be float or complex; got {self.dtype_name}.")
 
     @property
@@ -116,11 +112,8 @@ class Algebra(eqx.Module):
         return a
 
 
-class Full(Algebra):
+class Full(Algebra, init=False):
     """All matrices. The coordinates are the matrix."""
-
-    def __init__(self, dim: Any, dtype: Any = float) -> None:
-        super().__init__(dim, dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,11 +126,8 @@ class Full(Algebra):
         return a
 
 
-class Diagonal(Algebra):
+class Diagonal(Algebra, init=False):
     """Diagonal matrices. The coordinates are the diagonal."""
-
-    def __init__(self, dim: Any, dtype: Any = float) -> None:
-        super().__init__(dim, dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -159,11 +149,8 @@ class Diagonal(Algebra):
         return jnp.abs(a).max(axis=-1)
 
 
-class Circulant(Algebra):
+class Circulant(Algebra, init=False):
     """Circulant matrices, whose product is a convolution. The coordinates are the first column."""
-
-    def __init__(self, dim: Any, dtype: Any = float) -> None:
-        super().__init__(dim, dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -194,7 +181,7 @@ class BlockDiagonal(Algebra):
 
     blocks: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, blocks: Any, dtype: Any = float) -> None:
+    def __init__(self, blocks: Sequence[int], dtype: Any = float) -> None:
         if np.ndim(blocks) != 1 or len(blocks) == 0:
             raise ValueError(f"blocks must list the blocks' sizes, as in (2, 3); got {blocks!r}.")
         self.blocks = tuple(require_count(size, "A block's size") for size in blocks)

@@ -62,6 +62,15 @@ def nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
     return array
 
 
+def shares(weights: Any, count: int) -> Array:
+    """One weight for each of `count` samples, scaled to sum to 1."""
+    weights = nonnegative(weights, "weights")
+    if weights.shape != (count,) or count == 0:
+        raise ValueError(f"Expected a weight for each of {count} samples; got {weights.shape}.")
+    weights = weights / jax.lax.stop_gradient(weights.max())  # their sum must not overflow
+    return require_finite(weights / weights.sum(), "The weights must not all be zero.")
+
+
 def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:
     """Samples along axis 0, checked and ready to compute with."""
     if not is_traced(values):
@@ -106,8 +115,10 @@ def host_samples(values: Any, name: str) -> np.ndarray:
     return given.astype(working_dtype(given.dtype), copy=False)
 
 
-def checked_samples(values: Any, name: str) -> np.ndarray:
+def checked_samples(values: Any, name: str) -> Any:
     """Samples that survive a cast to the working dtype, not yet cast, so that none is copied."""
+    if is_traced(values):
+        return as_samples(values, name)
     given = require_numbers(values, name)
     dtype = working_dtype(given.dtype)
     if dtype.itemsize < given.itemsize:

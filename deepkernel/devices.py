@@ -39,7 +39,7 @@ def tracing_on(mesh: Mesh | None) -> AbstractContextManager[Any]:
     return nullcontext() if mesh is None else jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
-def _device_count() -> int:
+def device_count() -> int:
     mesh = jax.sharding.get_abstract_mesh()
     return mesh.size if _ROWS in mesh.auto_axes else 1
 
@@ -54,12 +54,12 @@ def joined(tree: PyTree[Array]) -> PyTree[Array]:
 
 
 def _constrained(tree: PyTree[Array], spec: PartitionSpec) -> PyTree[Array]:
-    return tree if _device_count() == 1 else jax.lax.with_sharding_constraint(tree, spec)
+    return tree if device_count() == 1 else jax.lax.with_sharding_constraint(tree, spec)
 
 
 def on_each_device(function: Callable[[Any], Any], rows: PyTree[Array]) -> Any:
     """A row-wise function on each device's own rows. XLA cannot split a loop over them itself."""
-    count, devices = len(jax.tree.leaves(rows)[0]), _device_count()
+    count, devices = len(jax.tree.leaves(rows)[0]), device_count()
     if devices == 1:
         return function(rows)
 

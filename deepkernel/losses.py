@@ -1,4 +1,7 @@
-"""Losses: functions of `(predictions, targets)`, with samples along axis 0."""
+"""Losses: functions of `(predictions, targets)`, with samples along axis 0.
+
+Each also takes `weights`, one for each sample, and then averages in proportion to them.
+"""
 
 import math
 from typing import Any
@@ -8,42 +11,42 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from . import linalg
+from . import checks, linalg
 from .checks import as_inexact, as_samples, is_traced, on_host, require_labels, working_dtype
 
 __all__ = ["cross_entropy", "log_mse", "mse", "operator_norm", "trace"]
 
 
-def operator_norm(predictions: Any, targets: Any) -> Float[Array, ""]:
+def operator_norm(predictions: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:
     """`‖mean_i r_i* r_i‖` for residuals of shape `(n, d, d)`, or `(n, d)` for diagonal ones."""
     residuals = _residuals(predictions, targets)
     if residuals.ndim > 3:
         raise ValueError(f"The operator norm needs matrices or diagonals; got {residuals.shape}.")
     if residuals.ndim < 3:
-        return linalg.squared_modulus(residuals).mean(axis=0).max()
-    second_moment = linalg.einsum("iab,iac->bc", residuals.conj(), residuals) / len(residuals)
-    return linalg.top_eigenvalue(second_moment)
+        return _weighted(linalg.squared_modulus(residuals), weights).mean(axis=0).max()
+    total = linalg.einsum("iab,iac->bc", residuals.conj(), _weighted(residuals, weights))
+    return linalg.top_eigenvalue(total / len(residuals))
 
 
-def trace(predictions: Any, targets: Any) -> Float[Array, ""]:
+def trace(predictions: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:
     """`tr mean_i r_i* r_i`: the summed square of the vvRKHS, averaged over samples."""
     residuals = _residuals(predictions, targets)
-    return linalg.squared_modulus(residuals).sum() / len(residuals)
+    return _weighted(linalg.squared_modulus(residuals), weights).sum() / len(residuals)
 
 
-def mse(predictions: Any, targets: Any) -> Float[Array, ""]:
+def mse(predictions: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:
     """The squared error, averaged over samples and entries."""
-    return linalg.squared_modulus(_residuals(predictions, targets)).mean()
+    return _weighted(linalg.squared_modulus(_residuals(predictions, targets)), weights).mean()
 
 
-def log_mse(predictions: Any, targets: Any) -> Float[Array, ""]:
+def log_mse(predictions: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:
     """`½ log mse`: the Gaussian negative log likelihood with its noise profiled out."""
-    error = mse(predictions, targets)
+    error = mse(predictions, targets, weights)
     floor = math.sqrt(jnp.finfo(error.dtype).tiny)  # a perfect fit keeps two finite derivatives
     return jnp.log(error + floor) / 2
 
 
-def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
+def cross_entropy(logits: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:
     """Mean cross-entropy of `(n, classes)` logits against class indices or probabilities.
 
     A single logit is the log odds of class 1 against class 0.
@@ -64,7 +67,8 @@ def cross_entropy(logits: Any, targets: Any) -> Float[Array, ""]:
             require_labels(known.ravel(), logits.shape[1])
         matches = targets.reshape(count, 1) == jnp.arange(logits.shape[1])[None]
         targets = jnp.where(matches.any(axis=1, keepdims=True), matches, jnp.nan)
-    return -jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits)).sum() / count
+    logs = jnp.where(targets == 0, 0, targets * jax.nn.log_softmax(logits))
+    return -_weighted(logs, weights).sum() / count
 
 
 def aligned_targets(predictions: Any, targets: Any) -> Any:
@@ -78,6 +82,14 @@ def aligned_targets(predictions: Any, targets: Any) -> Any:
         for array in (predictions, targets)
     )
     return targets.reshape(predictions.shape) if one_per_sample else targets
+
+
+def _weighted(rows: Inexact[Array, "n ..."], weights: Any) -> Inexact[Array, "n ..."]:
+    """Each row times its weight, with the weights scaled to a mean of 1."""
+    if weights is None:
+        return rows
+    weights = checks.shares(weights, len(rows)).reshape(-1, *[1] * (rows.ndim - 1))
+    return rows * (len(rows) * weights)
 
 
 def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:

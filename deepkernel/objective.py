@@ -1,7 +1,7 @@
 """A loss and its regularizers, as one function to minimize."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,14 +11,32 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import losses
 from .checks import as_samples, is_traced, require_distinct_when_cast, require_type
-from .models.prediction import forward, prepared
+from .parameters import compiled
+from .protocol import Pass, as_model
+
+
+class _Pair(NamedTuple):
+    X: Array
+    y: Array
+
+
+class _Batch(_Pair):
+    """To a regularizer it is `(X, y)`, and it brings along the pass that the loss has read."""
+
+    done: Pass | None = None
+
+
+def shared_pass(model: Any, batch: Any) -> Pass | None:
+    """The objective's pass, if it is that of this very model on this very batch."""
+    done = batch.done if isinstance(batch, _Batch) else None
+    return done if done is not None and done.model is model else None
 
 
 class Objective(eqx.Module):
     """`loss(model(X), y)` plus named regularizers, each a function of `(model, batch, key=)`.
 
-    Regularizers see the model in expanded form (`DeepRKHM.expanded`), so they share the loss's
-    work on centers and whitening.
+    A batch is `(X, y)`, or `(X, y, weights)` for a loss that takes `weights=`. Regularizers get
+    `(X, y)` and the model in expanded form, and the built-in ones read the loss's forward pass.
     """
 
     loss: Callable[[Array, Array], Array] = eqx.field(static=True)
@@ -44,12 +62,15 @@ class Objective(eqx.Module):
         Of `X`, only the samples' shape and dtype are used.
         """
         X = jax.ShapeDtypeStruct((len(y), *X.shape[1:]), X.dtype)
-        outputs = eqx.filter_eval_shape(lambda X: forward(prepared(model), X), X)
+        outputs = eqx.filter_eval_shape(
+            lambda X: compiled(as_model(model)._pass, X, None).outputs, X
+        )
         jax.eval_shape(lambda outputs: self.score(outputs, y), outputs)
 
-    def score(self, outputs: Array, targets: Any) -> Float[Array, ""]:
+    def score(self, outputs: Array, targets: Any, weights: Any = None) -> Float[Array, ""]:
         """The loss alone."""
-        return self.loss(outputs, losses.aligned_targets(outputs, targets))
+        options = {} if weights is None else {"weights": weights}
+        return self.loss(outputs, losses.aligned_targets(outputs, targets), **options)
 
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
@@ -57,12 +78,12 @@ class Objective(eqx.Module):
         """The total, and its terms by name: `"loss"` and each regularizer, weight included."""
         if not is_traced(batch[1]):
             require_distinct_when_cast(np.atleast_1d(batch[1]), "y")
-        X, y = as_samples(batch[0], "X"), jnp.asarray(batch[1])
-        model = prepared(model)
+        pair = _Batch(as_samples(batch[0], "X"), jnp.asarray(batch[1]))
         count = 1 + len(self.regularizers)
         model_key, *keys = [None] * count if key is None else jax.random.split(key, count)
-        terms = {"loss": self.score(forward(model, X, model_key), y)}
+        pair.done = done = compiled(as_model(model)._pass, pair.X, model_key)
+        terms = {"loss": self.score(done.outputs, pair.y, *batch[2:])}
         # Sorted, because JAX sorts a dict's keys on the way into `jit`.
         for name, term_key in zip(sorted(self.regularizers), keys, strict=True):
-            terms[name] = self.regularizers[name](model, (X, y), key=term_key)
+            terms[name] = self.regularizers[name](done.model, pair, key=term_key)
         return jax.tree.reduce(jnp.add, terms), terms

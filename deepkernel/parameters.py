@@ -23,9 +23,16 @@ from .checks import as_inexact, on_host
 _LOG_LIMIT = 40.0  # the square of such a value, and of its reciprocal, is finite in float32
 
 
+class Inheriting(eqx.Module):
+    """`init=False` tells a type checker what Equinox does anyway: a constructor is inherited."""
+
+    def __init_subclass__(cls, init: bool = True) -> None:
+        super().__init_subclass__()
+
+
 class Parameter(paramax.AbstractUnwrappable[Array]):
     @abc.abstractmethod
-    def holding(self, value: Any) -> "Parameter":
+    def holding(self, value: Any, name: str) -> "Parameter":
         """A parameter under the same constraint, with another value."""
 
 
@@ -33,7 +40,6 @@ class Positive(Parameter):
     """A positive array, trained through its logarithm so that every step is relative."""
 
     log_value: Float[Array, "..."] | paramax.NonTrainable
-    name: str = eqx.field(static=True)
     is_scalar: bool = eqx.field(static=True)
 
     def __init__(self, value: Any, name: str = "The value", is_scalar: bool = False) -> None:
@@ -47,20 +53,20 @@ class Positive(Parameter):
         ):
             raise ValueError(f"{name} must be positive, from {low:.0e} to {high:.0e}; got {known}.")
         self.log_value = _frozen_like(value, jnp.log(array))
-        self.name, self.is_scalar = name, is_scalar
+        self.is_scalar = is_scalar
 
     def unwrap(self) -> Array:
         return _bounded_exp(paramax.unwrap(self.log_value))
 
-    def holding(self, value: Any) -> "Positive":
-        return Positive(value, self.name, self.is_scalar)
+    def holding(self, value: Any, name: str) -> "Positive":
+        return Positive(value, name, self.is_scalar)
 
 
 class Unset(Positive):
     """A positive parameter that was left out: 1, until `from_data` gives it a value."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(1.0, name)
+    def __init__(self) -> None:
+        super().__init__(1.0)
 
 
 class PositiveDefinite(Parameter):
@@ -95,7 +101,7 @@ class PositiveDefinite(Parameter):
         arrays = paramax.unwrap((self.lower, self.log_diagonal))
         return jnp.vectorize(compose, signature="(d,d),(d)->(d,d)")(*arrays)
 
-    def holding(self, value: Any) -> "PositiveDefinite":
+    def holding(self, value: Any, name: str) -> "PositiveDefinite":
         return PositiveDefinite(value)
 
 
@@ -113,7 +119,7 @@ class InUnits(Parameter):
         multiples, unit = paramax.unwrap((self.multiples, self.unit))
         return multiples * jnp.expand_dims(unit, tuple(range(unit.ndim, multiples.ndim)))
 
-    def holding(self, value: Any) -> Self:
+    def holding(self, value: Any, name: str) -> Self:
         return type(self)(value, paramax.unwrap(self.unit))
 
 
@@ -160,9 +166,9 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
     """
 
     def successor(old: Any, value: Any) -> Any:
-        old = _unbox(old)
+        name, old = getattr(old, "name", ""), _unbox(old)
         if isinstance(old, Parameter):
-            new = old.holding(value)
+            new = old.holding(value, name)
         elif _is_frozen(old) or eqx.is_inexact_array(old):
             new = unconstrained(value)
         else:
@@ -170,7 +176,11 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
         return frozen(new) if is_fixed(old) else new
 
     # In a box a parameter survives the property that would unwrap it, so `where` can point to it.
-    boxed = jax.tree.map(lambda x: _Box(x) if _is_wrapper(x) else x, tree, is_leaf=_is_wrapper)
+    def box(path: Any, node: Any) -> Any:
+        name = jax.tree_util.keystr(path[-1:], simple=True).lstrip("_")
+        return _Box(node, name or "The value") if _is_wrapper(node) else node
+
+    boxed = jax.tree.map_with_path(box, tree, is_leaf=_is_wrapper)
 
     def is_stored(node: Any) -> bool:
         return any(x is node for x in jax.tree.leaves(boxed, is_leaf=lambda x: x is node))
@@ -193,6 +203,17 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
     return _unbox(eqx.tree_at(where, boxed, list(map(successor, target, value))))
 
 
+@eqx.filter_jit
+def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function`, which may be a module's method, on unwrapped parameters.
+
+    Values in float64 must not carry the errors of float32, nor any the errors of TF32.
+    """
+    function, arguments = paramax.unwrap(linalg.in_one_precision((function, arguments)))
+    with jax.default_matmul_precision("highest"):
+        return function(*arguments)
+
+
 def is_fixed(value: Any) -> bool:
     """Whether `value` is a wrapper with nothing in it that trains."""
     return _is_wrapper(value) and not jax.tree.leaves(partition(value)[0])
@@ -201,6 +222,7 @@ def is_fixed(value: Any) -> bool:
 @dataclass(frozen=True, eq=False)
 class _Box:
     content: Any
+    name: str  # for errors
 
 
 def _unbox(tree: PyTree) -> PyTree:

@@ -6,24 +6,20 @@ Weights are array leaves, so `vmap` can sweep them and `grad` can tune them.
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import linalg
-from .checks import (
-    as_samples,
-    nonnegative,
-    require_choice,
-    require_count,
-    require_finite,
-)
-from .kernels import Separable
+from .checks import as_samples, nonnegative, require_choice, require_count, require_finite
 from .layers import Layer
-from .layers.kernel_layer import NORM_KINDS
+from .layers.kernel_layer import NORM_KINDS, NOT_FINITE
 from .linalg import Hermitian
 from .models import DeepRKHM
-from .perron_frobenius import DEFAULT_RIDGE, check_ridge
+from .objective import shared_pass
+from .parameters import compiled
 from .sampling import shuffled_indices
+from .transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge
 
 __all__ = ["GramSpectrum", "PerronFrobenius", "RKHMNorm"]
 
@@ -52,7 +48,7 @@ class PerronFrobenius(eqx.Module):
         *,
         per_layer: bool | None = None,
         bound: Any = None,
-        ridge: Any = DEFAULT_RIDGE,
+        ridge: float = DEFAULT_RIDGE,
         subsample: int | None = None,
     ) -> None:
         self.weight = nonnegative(weight, "weight")
@@ -62,8 +58,9 @@ class PerronFrobenius(eqx.Module):
         self.subsample = _checked_subsample(subsample)
 
     def __call__(self, model: DeepRKHM, batch: Any, *, key: PRNGKeyArray | None = None) -> Array:
-        X = _inputs(batch, self.subsample, key)
-        logs = jnp.log(model.pf_norms(X, self.ridge, per_layer=self.per_layer, as_penalty=True))
+        activations = _activations(model, batch, self.subsample, key)
+        norms = compiled(model._pf_norms, activations, self.ridge, self.per_layer, True)
+        logs = jnp.log(require_finite(norms, UNRESOLVED))
         if self.bound is None:
             return self.weight * logs.sum()
         if self.bound.shape not in ((), logs.shape):
@@ -103,24 +100,20 @@ class GramSpectrum(eqx.Module):
         self.subsample = _checked_subsample(subsample)
 
     def __call__(self, model: DeepRKHM, batch: Any, *, key: PRNGKeyArray | None = None) -> Array:
-        X = model.activations(_inputs(batch, self.subsample, key))[-2]
-        kernel = model.chain[-1].input_kernel
-        least = greatest = 1.0  # eigenvalues of a separable kernel's matrix factor
-        is_factored = self.gram == "scalar" or isinstance(kernel, Separable)
-        gram = kernel.scalar_gram(X) if is_factored else kernel.gram_operator(X)
-        if gram is None:
-            raise ValueError(f'{type(kernel).__name__} has no scalar factor: use gram="block".')
-        if self.gram == "block" and isinstance(kernel, Separable) and kernel.a is not None:
-            least = 1 / _inverse_norm(Hermitian(kernel.a))
-            greatest = linalg.top_eigenvalue(kernel.a)
-        value = _inverse_norm(Hermitian(gram, least, self.eta)) + greatest * linalg.top_eigenvalue(
-            gram
-        )
+        X = _activations(model, batch, self.subsample, key)[-2]
         return self.weight * require_finite(
-            value,
+            compiled(self._spectrum, model.chain[-1].input_kernel, X),
             "ηI + G is singular to working precision. Raise eta, use a smaller subsample, or "
             "enable jax_enable_x64 and compute in float64.",
         )
+
+    def _spectrum(self, kernel: Any, X: Array) -> Array:
+        gram, a = kernel._reduced()._between(X).split()
+        if self.gram == "scalar" and gram.shape[2] > 1 and (gram := kernel.scalar_gram(X)) is None:
+            raise ValueError(f'{type(kernel).__name__} has no scalar factor: use gram="block".')
+        a = None if self.gram == "scalar" else a
+        inverse = _inverse_norm(Hermitian(gram, 1 / _inverse_norm(Hermitian(a)), self.eta))
+        return inverse + linalg.top_eigenvalue(a) * linalg.top_eigenvalue(gram)
 
 
 class RKHMNorm(eqx.Module):
@@ -144,22 +137,28 @@ class RKHMNorm(eqx.Module):
     def __call__(
         self, model: DeepRKHM, batch: Any = None, *, key: PRNGKeyArray | None = None
     ) -> Array:
-        links = model.layers if self.all_layers else model.layers[-1:]
-        norms = [link.squared_norm(self.kind) for link in links if isinstance(link, Layer)]
-        return self.weight * sum(norms)
+        done = shared_pass(model, batch) or compiled(model._pass, None, None)
+        stages = list(zip(done.model.chain, done.grams, strict=True))
+        norms = [
+            compiled(link._squared_norm, self.kind, gram)
+            for link, gram in (stages if self.all_layers else stages[-1:])
+            if isinstance(link, Layer)
+        ]
+        return self.weight * require_finite(jax.tree.reduce(jnp.add, norms), NOT_FINITE)
 
 
 def _inverse_norm(matrix: Hermitian) -> Float[Array, ""]:
-    return linalg.generalized_top_eigenvalue(Hermitian(None, shift=1.0), matrix)
+    return linalg.generalized_top_eigenvalue(Hermitian(), matrix)
 
 
-def _inputs(batch: Any, subsample: int | None, key: PRNGKeyArray | None) -> Array:
-    X = as_samples(batch[0], "X")
-    if subsample is None or subsample >= len(X):
-        return X
-    if key is None:
-        raise ValueError(f"Drawing a subsample of {subsample} rows needs key=.")
-    return X[shuffled_indices(key, len(X), subsample)]
+def _activations(model: DeepRKHM, batch: Any, subsample: int | None, key: Any) -> tuple[Array, ...]:
+    """Those of the objective's pass, or else of a pass over the rows that are needed."""
+    done, X, rows = shared_pass(model, batch), as_samples(batch[0], "X"), slice(None)
+    if subsample is not None and subsample < len(X):
+        if key is None:
+            raise ValueError(f"Drawing a subsample of {subsample} rows needs key=.")
+        rows = shuffled_indices(key, len(X), subsample)
+    return model.activations(X[rows]) if done is None else tuple(x[rows] for x in done.activations)
 
 
 def _checked_subsample(subsample: int | None) -> int | None:

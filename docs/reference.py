@@ -6,7 +6,7 @@ import inspect
 import re
 
 MODULES = ["", ".estimators", ".kernels", ".algebras", ".layers", ".losses", ".regularizers"]
-MODULES += [".training", ".gp", ".bounds", ".blend", ".datasets"]
+MODULES += [".training", ".gp", ".rkhm", ".linalg", ".bounds", ".datasets"]
 
 
 def signature(function):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
+from jax.extend.core import jaxprs_in_params
 from sklearn.metrics import log_loss
 from support import reference
 from support.reference import assert_close, check_derivatives, normal, perturbed, wide
@@ -190,3 +191,66 @@ def test_an_offset_costs_a_loss_no_digits():
     assert losses.mse(np.zeros(3, np.uint8), np.ones(3, np.uint8)) == 1
     with pytest.raises(ValueError, match="cannot tell apart"):
         jax.jit(lambda outputs: losses.mse(outputs, seconds + 10.0))(seconds.astype(np.float32))
+
+
+@pytest.mark.parametrize("loss", [*REGRESSION_LOSSES, losses.cross_entropy])
+def test_whole_weights_are_repeated_rows(loss, rng):
+    counts, shape = np.array([2, 0, 1, 3]), (4, 3) if loss is losses.cross_entropy else (4, 3, 3)
+    outputs = normal(rng, *shape)
+    targets = np.array([0, 2, 1, 1]) if loss is losses.cross_entropy else normal(rng, *shape)
+    expected = loss(np.repeat(outputs, counts, axis=0), np.repeat(targets, counts, axis=0))
+    assert_close(loss(outputs, targets, 1e30 * counts), expected, 1e-5)
+    assert_close(dk.Objective(loss)(lambda x: x, (outputs, targets, counts))[0], expected, 1e-5)
+    for weights, message in [
+        (counts[:3], "each of 4"),
+        (-counts, "positive"),
+        (0 * counts, "zero"),
+    ]:
+        with pytest.raises((ValueError, dk.NumericalError), match=message):
+            loss(outputs, targets, weights)
+
+
+TERMS = {
+    "norm": regularizers.RKHMNorm(all_layers=True),
+    "pf": regularizers.PerronFrobenius(subsample=5, per_layer=True),
+    "spectrum": regularizers.GramSpectrum(subsample=5),
+}
+
+
+class Counted(kernels.GramKernel):
+    """Each of its Gram matrices shows in a program as one `erf`."""
+
+    def _gram(self, X, Z):
+        return kernels.RBF().gram(X, Z) * jax.scipy.special.erf(X.sum() ** 2 + 9)
+
+
+def test_the_loss_and_the_regularizers_read_one_pass(rng):
+    X = normal(rng, 9, 2)
+    specs = [dk.LayerSpec(Counted(), algebras.Diagonal(2))] * 2
+    model = dk.DeepRKHM.from_data(X, specs, num_centers=4, key=KEY)
+
+    def count(jaxpr):
+        own = sum(equation.primitive.name == "erf" for equation in jaxpr.eqns)
+        inner = (part for eqn in jaxpr.eqns for part in jaxprs_in_params(eqn.params))
+        return own + sum(map(count, inner))
+
+    def grams(**terms):
+        objective = dk.Objective(losses.mse, terms)
+        return count(jax.make_jaxpr(lambda X: objective(model, (X, X), key=KEY))(X).jaxpr)
+
+    assert grams() == grams(norm=TERMS["norm"]) == 4  # each layer's centers, and its batch
+    assert grams(pf=TERMS["pf"]) == 4 + 2
+    assert grams(spectrum=TERMS["spectrum"]) == 4 + 1
+
+
+def test_terms_that_read_the_pass_equal_those_alone_and_see_no_dropout(rng):
+    X = normal(rng, 9, 2)
+    spec = dk.LayerSpec(kernels.RBF(), algebras.Diagonal(2), init=1.0)
+    model = dk.DeepRKHM.from_data(X, [spec, eqx.nn.Dropout(0.5), spec], num_centers=4, key=KEY)
+    other = perturbed(model, rng)
+    changed = {"wider": lambda _, batch, key: TERMS["norm"](other, batch, key=key)}
+    terms = dk.Objective(losses.mse, TERMS | changed)(model, (X, X), key=KEY)[1]
+    for (name, term), key in zip(TERMS.items(), jax.random.split(KEY, 5)[1:], strict=False):
+        assert_close(terms[name], term(model, (X, X), key=key), 1e-4)
+    assert_close(terms["wider"], TERMS["norm"](other), 1e-5)
+    assert abs(terms["loss"] - losses.mse(model.predict(X), X)) > 1e-2

@@ -85,9 +85,8 @@ def tuned_process(
     X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"], key: PRNGKeyArray, *, isotropic: bool
 ) -> gp.GaussianProcess:
     """The likeliest hyperparameters on a subsample, with one lengthscale or one for each input."""
-    rows = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(len(X))[
-        :_TUNING_ROWS
-    ]
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rows = rng.permutation(len(X))[:_TUNING_ROWS]
     objective = _NegativeLogPosterior(jnp.asarray(isotropic))
     options = {"optimizer": _OPTIMIZER, "steps": _STEPS, "progress": False, "key": key}
     return fit(_prior(X.shape[1]), X[rows], y[rows], objective=objective, **options).model
@@ -102,7 +101,7 @@ def exact_layer(process: gp.GaussianProcess, X: Array, y: Array) -> KernelLayer:
 
 def _prior(inputs: int, lengthscale: float = 2) -> gp.GaussianProcess:
     lengthscales = np.full(inputs, lengthscale * math.sqrt(inputs))
-    return gp.GaussianProcess(kernels.Matern52(lengthscales), 0.2)  # pyright: ignore
+    return gp.GaussianProcess(kernels.Matern52(lengthscales), 0.2)
 
 
 class _NegativeLogPosterior(eqx.Module):

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from ..blend import Estimates, LocalKriging, Member
-from ..blend.model import outputs_and_views
 from ..checks import host_samples
 from ..models import DeepRKHM, Scaler
+from ..training.validation import EarlyStopping
+from .blend import Estimates, Member, outputs_and_views
 from .exact import choose_scaler, exact_layer, training_inputs, tuned_process
+from .kriging import LocalKriging
 from .recipe import SMALL_DATA, Recipe
 
 _HELD_SHARE = 10  # a member holds out one row in so many
@@ -59,26 +60,23 @@ def _trained(
     kept = [np.delete(np.arange(len(X)), rows) for rows in held]
     runs = recipe.train_all([(X[rows], y[rows], key) for rows, key in zip(kept, keys, strict=True)])
     # All stop at one step, since the rows that one member holds out are too few to tell the best.
-    errors = [
-        [np.mean((outputs_and_views(network, X[rows])[0] - y[rows]) ** 2) for network in run]
-        for run, rows in zip(runs, held, strict=True)
-    ]
-    best = int(np.sum(errors, axis=0).argmin())
+    stopping = EarlyStopping()
+    for check, networks in enumerate(zip(*runs, strict=True)):
+        pairs = zip(networks, held, strict=True)
+        errors = [np.mean((outputs_and_views(f, X[rows])[0] - y[rows]) ** 2) for f, rows in pairs]
+        stopping = stopping.scored(check, networks, float(np.sum(errors)))
 
     # Three numbers cannot overfit, so these are tuned once, where lengthscales by input are not.
     isotropic = None
     if len(X) <= SMALL_DATA:
         isotropic = tuned_process(X[kept[0]], y[kept[0]], key, isotropic=True)
     members = []
-    for run, rows, held_rows, key in zip(runs, kept, held, keys, strict=True):
-        member = Member(run[best], _corrections(run[best], X[rows], y[rows], X[held_rows]))
+    for network, rows, held_rows, key in zip(stopping.best, kept, held, keys, strict=True):
+        data, exact = (X[rows], y[rows]), ()
         if isotropic is not None:
-            processes = tuned_process(X[rows], y[rows], key, isotropic=False), isotropic
-            data = jnp.asarray(X[rows]), jnp.asarray(y[rows])
-            member = dataclasses.replace(
-                member, exact=tuple(exact_layer(p, *data) for p in processes)
-            )
-        members.append(member)
+            processes = tuned_process(*data, key, isotropic=False), isotropic
+            exact = tuple(exact_layer(process, *map(jnp.asarray, data)) for process in processes)
+        members.append(Member(network, _corrections(network, *data, X[held_rows]), exact))
     return tuple(members)
 
 

@@ -10,11 +10,12 @@ from sklearn.utils import check_random_state, check_scalar
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ..blend import Blend, BlendClassifier, BlendRegressor
 from ..checks import require_no_dates, require_numbers, require_unmasked
 from ..models import DeepRKHM, Scaler
 from . import calibration
+from .blend import Blend
 from .fitting import Fitted, fit_members
+from .predictors import BlendClassifier, BlendRegressor
 from .recipe import Recipe
 from .rows import TrainingRows
 

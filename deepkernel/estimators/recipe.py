@@ -102,8 +102,7 @@ class Recipe:
 
     def layers(self, outputs: int) -> list[LayerSpec]:
         widths = [self.width] * (self.depth - 1) + [outputs]
-        kernel = kernels.Matern32()  # pyright: ignore (it does not see inherited constructors)
-        return [LayerSpec(kernel, algebras.Diagonal(width)) for width in widths]
+        return [LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in widths]
 
     def objective(self, rows: int, outputs: int) -> Objective:
         terms: dict[str, Any] = {}

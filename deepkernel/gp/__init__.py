@@ -1,10 +1,17 @@
 """One layer in closed form: kernel ridge, Gaussian processes, Mercer expansions, quadrature."""
 
+from ..rkhm import (
+    EmpiricalMeasure,
+    Expansion,
+    GaussianMeasure,
+    Measure,
+    MercerExpansion,
+    UniformMeasure,
+    mercer_expansion,
+)
 from .classification import ClassifierPosterior, GaussianProcessClassifier
-from .mercer import MercerExpansion, mercer_expansion
 from .objectives import leave_one_out_error, negative_log_marginal_likelihood
-from .posterior import Expansion, Posterior
-from .quadrature import EmpiricalMeasure, GaussianMeasure, Measure, UniformMeasure
+from .posterior import Posterior
 from .regression import GaussianProcess, KernelRidge
 
 __all__ = [

@@ -1,6 +1,8 @@
 """Gaussian process classification with a logistic link, by Laplace's approximation."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -9,17 +11,16 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Int
 
-from .. import linalg, losses
+from .. import chunks, linalg, losses
 from ..checks import as_samples, on_host, require_count, require_labels
-from ..kernels import Kernel
-from ..kernels.matrix_base import require_scalar_kernel
+from ..kernels.base import Kernel, require_scalar_kernel
+from ..linalg.float64 import rounded
 from ..linalg.memory import require_memory
-from ..linalg.systems import CholeskySystem
-from ..models import predict
+from ..parameters import compiled
+from ..rkhm.expansion import Expansion, Precise
 from . import objectives
 from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel
-from .covariance import Covariance
-from .precision import Conditioned, float32_resolves, rounded, solved
+from .precision import float32_resolves, recomputed, solved
 
 _MAX_NEWTON_STEPS = 100
 _LEAST_NOISE = 4.0  # one over the logistic likelihood's greatest curvature
@@ -29,7 +30,7 @@ _UNRESOLVED = (
 )
 
 
-class ClassifierPosterior(Conditioned):
+class ClassifierPosterior(Precise):
     """One latent function for two classes, and one for each class against the rest for more."""
 
     kernel: Kernel
@@ -40,54 +41,50 @@ class ClassifierPosterior(Conditioned):
 
     def predict_proba(self, X: Any) -> Float[Array, "n classes"]:
         """Class probabilities, averaged over the latent uncertainty. Each row sums to 1."""
-        return predict(self._on_device(), X, self.inputs.shape[1:])
+        return chunks.predict(self._on_device()._probabilities, X, self.inputs.shape[1:])
 
     def predict(self, X: Any) -> Int[Array, " n"]:
         """The most probable class. Under `jit`, −1 stands for a result that is not finite."""
-        labels = predict(_Decision(self._on_device()), X, self.inputs.shape[1:])
+        labels = chunks.predict(self._on_device()._decisions, X, self.inputs.shape[1:])
         return jnp.nan_to_num(labels, nan=-1).astype(int)
 
     def loss(self, X: Any, y: Any) -> Float[Array, ""]:
         """The cross-entropy on held-out data."""
         return losses.cross_entropy(jnp.log(self.predict_proba(X)), y)
 
-    def forward(self, X: Array, *, key: None = None) -> Float[Array, "n classes"]:
-        cross = self.kernel.gram(X, self.inputs).T
-        mean = linalg.matmul(self.coefficients, cross)
-        whitened = jax.vmap(linalg.solve_lower)(
-            self.factors, self.root_precisions[..., None] * cross[None]
-        )
-        deviation = linalg.safe_sqrt(self.kernel.diag(X)[None] - (whitened**2).sum(axis=1))
+    def _probabilities(self, X: Array) -> Float[Array, "n classes"]:
+        cross, prior = self.kernel._between(X, self.inputs), compiled(self.kernel._diag, X)
+        mean = cross.apply(self.coefficients.T).T
+        columns = self.root_precisions[..., None] * cross.dense().T[None]
+        whitened = jax.vmap(linalg.solve_lower)(self.factors, columns)
+        deviation = linalg.safe_sqrt(prior[None] - (whitened**2).sum(axis=1))
         if len(mean) == 1:
             mean, deviation = jnp.concatenate([-mean, mean]), jnp.tile(deviation, (2, 1))
         probabilities = _expected_sigmoid(mean, deviation).T
         return probabilities / probabilities.sum(axis=1, keepdims=True)
 
-
-class _Decision(eqx.Module):
-    posterior: ClassifierPosterior
-
-    def forward(self, X: Array, *, key: None = None) -> Float[Array, " n"]:
+    def _decisions(self, X: Array) -> Float[Array, " n"]:
         """Where the kernel is small, probabilities round to a tie that the latent means break."""
-        posterior = self.posterior
-        mean = linalg.matmul(posterior.kernel.gram(X, posterior.inputs), posterior.coefficients.T)
-        if mean.shape[1] == 1:
-            labels = mean[:, 0] > 0
-        else:
-            probabilities = posterior.forward(X)
-            is_top = (
-                probabilities
-                >= probabilities.max(axis=1, keepdims=True) - 4 * jnp.finfo(mean.dtype).eps
-            )
+        mean = Expansion(self.kernel, self.inputs, self.coefficients.T)._values(X)
+        labels = mean[:, 0] > 0
+        if mean.shape[1] > 1:
+            probabilities, tie = self._probabilities(X), 4 * jnp.finfo(mean.dtype).eps
+            is_top = probabilities >= probabilities.max(axis=1, keepdims=True) - tie
             labels = jnp.where(is_top, mean, -jnp.inf).argmax(axis=1)
         return jnp.where(jnp.isfinite(mean).all(axis=1), labels, jnp.nan)
+
+    def _completed(self) -> Self:
+        """With the factors, which files leave out."""
+        factors = recomputed(_factors, self, "factors", self.coefficients.ndim - 2)
+        return dataclasses.replace(self, factors=factors)
 
 
 class GaussianProcessClassifier(ClosedFormModel):
     """A classifier for labels `0` to `num_classes − 1`. All classes share the scalar kernel."""
 
     num_classes: int = eqx.field(static=True)
-    default_objective = staticmethod(objectives.negative_log_marginal_likelihood)
+    default_objective: ClassVar[Any] = staticmethod(objectives.negative_log_marginal_likelihood)
+    default_metric: ClassVar[Any] = staticmethod(losses.cross_entropy)
 
     def __init__(self, kernel: Any, num_classes: int = 2) -> None:
         self.kernel = require_scalar_kernel(kernel)
@@ -97,13 +94,13 @@ class GaussianProcessClassifier(ClosedFormModel):
 
     def condition(self, X: Any, y: Any) -> ClassifierPosterior:
         posterior = solved(_posterior, self, X, self._labels(y), result="model")
-        self._finite(rounded(posterior.coefficients), _UNRESOLVED)
+        self.kernel._finite(rounded(posterior.coefficients), _UNRESOLVED)
         return posterior
 
     def log_marginal_likelihood(self, X: Any, y: Any) -> Float[Array, ""]:
         """Laplace's approximation to `log p(y | X)`, summed over the latent functions."""
         evidence = solved(_evidence, self, X, self._labels(y), result="number")
-        return self._finite(evidence, _UNRESOLVED)
+        return self.kernel._finite(evidence, _UNRESOLVED)
 
     def _labels(self, y: Any) -> Any:
         known, labels = on_host(y), as_samples(y, "y")
@@ -114,7 +111,11 @@ class GaussianProcessClassifier(ClosedFormModel):
         return labels
 
     def _float32_suffices(self, X: Array) -> Array:
-        return float32_resolves(_LEAST_NOISE, Covariance.of(self.kernel, X), X)
+        return float32_resolves(_LEAST_NOISE, self.kernel, X)
+
+    def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
+        posterior = self.condition(*training())
+        return lambda X: jnp.log(posterior.predict_proba(X))  # a metric takes logits
 
 
 def _posterior(model: GaussianProcessClassifier, X: Array, y: Array) -> ClassifierPosterior:
@@ -132,11 +133,17 @@ def _laplace(
     remedy = "Use KernelRidge with centers= on one-hot targets, or a DeepRKHM."
     require_memory(len(X), X.dtype, copies * latents, remedy)
     kernel = paramax.unwrap(model.kernel)
-    gram = kernel.gram(X)
+    gram = kernel._between(X).dense()
     matches = y.reshape(1, -1) == jnp.arange(model.num_classes)[:, None]
     targets = jnp.where(matches.any(axis=0, keepdims=True), matches, jnp.nan).astype(gram.dtype)
     *parts, evidence = jax.lax.map(lambda row: _binary_laplace(gram, row), targets[-latents:])
     return ClassifierPosterior(kernel, X, *parts), evidence.sum()
+
+
+def _factors(posterior: ClassifierPosterior) -> Array:
+    gram, roots = posterior.kernel._between(posterior.inputs).dense(), posterior.root_precisions
+    require_memory(len(gram), gram.dtype, SOLVE_COPIES * len(roots), "Use a larger device.")
+    return jax.lax.map(lambda root: _system(gram, root).factor, roots)
 
 
 def _binary_laplace(gram: Array, targets: Array) -> tuple[Array, Array, Array, Array]:
@@ -155,21 +162,21 @@ def _log_joint(gram: Array, targets: Array, coefficients: Array) -> Array:
     return (jax.nn.log_sigmoid((2 * targets - 1) * latent) - coefficients * latent / 2).sum()
 
 
-def _curvature(gram: Array, latent: Array) -> tuple[Array, CholeskySystem]:
-    """`W^½`, and `I + W^½ K W^½`, whose eigenvalues are at least 1 however singular `K` is."""
+def _curvature(gram: Array, latent: Array) -> tuple[Array, Any]:
     root = jnp.exp((jax.nn.log_sigmoid(latent) + jax.nn.log_sigmoid(-latent)) / 2)
-    one = jnp.ones((), gram.dtype)  # with no scale for its errors, the factor adds no more
-    return root, CholeskySystem.of(jnp.outer(root, root) * gram, one, scale=0 * one)
+    return root, _system(gram, root)
+
+
+def _system(gram: Array, root: Array) -> Any:
+    """`I + W^½ K W^½`. Its eigenvalues are at least 1 however singular `K` is: no jitter."""
+    return linalg.Dense(jnp.outer(root, root) * gram).factor(1.0, scale=0.0, headroom=0.0)
 
 
 def _newton_step(gram: Array, targets: Array, coefficients: Array) -> Array:
     latent = linalg.matmul(gram, coefficients)
     root, system = _curvature(gram, latent)
     residual = targets - jax.nn.sigmoid(latent) - coefficients
-    return (
-        residual
-        - root * system.solve((root * linalg.matmul(gram, residual))[:, None, None]).ravel()
-    )
+    return residual - root * system.solve(root * linalg.matmul(gram, residual))
 
 
 class _Search(NamedTuple):
@@ -191,9 +198,8 @@ def _find_mode(gram: Array, targets: Array) -> Array:
         candidates = start[None] + jnp.outer(lengths, step)
         scores = jax.vmap(lambda candidate: _log_joint(gram, targets, candidate))(candidates)
         # Near the mode the whole step is right, and rounding would decide between the scores.
-        return _Search(
-            candidates[jnp.where(gain < 0.1, 0, scores.argmax())], gain, search.steps + 1
-        )
+        best = jnp.where(gain < 0.1, 0, scores.argmax())
+        return _Search(candidates[best], gain, search.steps + 1)
 
     search = jax.lax.while_loop(
         lambda search: (search.promised_gain > tolerance) & (search.steps < _MAX_NEWTON_STEPS),

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .. import linalg
-from ..linalg.systems import CholeskySystem, rounding_error
 from .precision import is_negligible
 
 _MOST_JITTER = 0.03  # of the draws' variance
@@ -34,9 +33,8 @@ def gaussian_draws(
     dtype = jnp.result_type(dtype, 1j) if jnp.iscomplexobj(covariance) else dtype
     normals = jax.random.normal(key, (count, *mean.shape), dtype)
     scale = jnp.where(prior_variance > 0, prior_variance, jnp.finfo(covariance.dtype).tiny ** 0.5)
-    least = rounding_error(len(covariance), covariance.dtype) * scale
     # A posterior that was factored in float32 may need more.
-    system = CholeskySystem.of(covariance, least, scale=scale * _FLOAT32_ULPS)
+    system: Any = linalg.Dense(covariance).factor(scale=scale, headroom=_FLOAT32_ULPS)
     is_slight = system.noise <= _MOST_JITTER * jnp.diagonal(covariance).real.mean()
     draws = mean[None] + linalg.einsum("il,slk->sik", system.factor, normals)
     return draws * jnp.where(is_slight | is_negligible(system.noise, mean), 1, jnp.nan)

@@ -1,16 +1,15 @@
 """Conditioning on data. Ridge and GPs differ only in the noise."""
 
 import abc
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from ..linalg import squared_modulus
-from ..linalg.systems import System, factorize
-from .covariance import Covariance
+from ..linalg import System, squared_modulus
+from ..linalg.memory import require_memory
 from .posterior import Posterior
 
 _PROBES = 4
@@ -19,10 +18,20 @@ _PROBES = 4
 class Inference(eqx.Module):
     """What follows from one factorization."""
 
-    prior: Covariance
+    kernel: Any
     X: Inexact[Array, "n ..."]
     y: Inexact[Array, "n ..."]
+    size: int = eqx.field(static=True)  # of the kernel's values
     system: System
+    weights: Inexact[Array, "..."]  # the solution of that system
+
+    def __init__(self, kernel: Any, X: Array, y: Array, size: int) -> None:
+        if size > 1 and y.shape[1:2] != (size,):
+            raise ValueError(
+                f"This kernel's values are {size}×{size}, so y must have shape (n, {size}) or "
+                f"(n, {size}, k); got {y.shape}."
+            )
+        self.kernel, self.X, self.y, self.size = kernel, X, y, size
 
     @abc.abstractmethod
     def posterior(self) -> Posterior: ...
@@ -46,46 +55,45 @@ class Inference(eqx.Module):
         """`y* S⁻¹ y + log det S`, summed over the columns of `y`."""
 
     def log_marginal_likelihood(self) -> Float[Array, ""]:
-        is_complex = any(map(jnp.iscomplexobj, jax.tree.leaves((self.y, self.system))))
-        if is_complex:  # a circular complex Gaussian
+        if jnp.iscomplexobj(self.weights):  # a circular complex Gaussian
             return -self._energy() - self.y.size * jnp.log(jnp.pi)
         return -(self._energy() + self.y.size * jnp.log(2 * jnp.pi)) / 2
 
     @property
     def _columns(self) -> int:
-        return self.prior.stacked(self.y).shape[-1]
+        return self.y[0].size // self.size
 
     def _solve_blocks(self, blocks: Array, values: Array) -> Array:
-        values = values.reshape(len(blocks), self.prior.size, -1)
-        solved = values / blocks if self.prior.size == 1 else jnp.linalg.solve(blocks, values)
+        values = values.reshape(len(blocks), self.size, -1)
+        solved = values / blocks if self.size == 1 else jnp.linalg.solve(blocks, values)
         return solved.reshape(-1, *self.y.shape[1:])
 
 
 class Exact(Inference):
-    def __init__(self, prior: Covariance, X: Array, y: Array, noise: Array) -> None:
-        self.prior, self.X, self.y = prior, X, y
-        self.system = factorize(prior.kernel.gram(X), prior.a, noise)
+    def __init__(self, kernel: Any, X: Array, y: Array, noise: Array, copies: int) -> None:
+        gram = kernel._between(X)
+        super().__init__(kernel, X, y, gram.shape[2])
+        remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
+        require_memory(gram.factor_rows, X.dtype, copies, remedy)
+        self.system = gram.factor(noise)
+        self.weights = self.system.solve(y)
 
     def posterior(self) -> Posterior:
-        return Posterior(self.prior, self.X, self._coefficients(), self.system, None)
+        return Posterior(self.kernel, self.X, self.weights, self.system.noise, self.system)
 
     def leave_one_out_residuals(self) -> Array:
-        return self._solve_blocks(
-            self.system.inverse_blocks(self.prior.block), self._coefficients()
-        )
+        blocks = self.system.inverse_blocks(len(self.X), self.size)
+        return self._solve_blocks(blocks, self.weights)
 
     def fit_sensitivity(self, added: Array) -> Array:
-        return squared_modulus(added * self._coefficients()).mean()
+        return squared_modulus(added * self.weights).mean()
 
     def likelihood_sensitivity(self, added: Array) -> Array:
-        shape = (*self.prior.stacked(self.y).shape[:2], _PROBES)
+        shape = (len(self.y), self.size, _PROBES)
         probes = jnp.asarray(np.random.default_rng(0).normal(size=shape))
         inverse_trace = (probes * self.system.solve(probes)).real.sum() / _PROBES
-        return added * (self._columns * inverse_trace + squared_modulus(self._coefficients()).sum())
-
-    def _coefficients(self) -> Array:
-        return self.system.solve(self.prior.stacked(self.y)).reshape(self.y.shape)
+        return added * (self._columns * inverse_trace + squared_modulus(self.weights).sum())
 
     def _energy(self) -> Array:
-        fit = (self.y.conj() * self._coefficients()).sum().real
+        fit = (self.y.conj() * self.weights).sum().real
         return fit + self._columns * self.system.log_determinant()

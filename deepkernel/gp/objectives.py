@@ -13,8 +13,6 @@ def negative_log_marginal_likelihood(
     model: Any, batch: Any, *, key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
     """Per sample, so that one learning rate suits any number of them."""
-    if not hasattr(model, "log_marginal_likelihood"):
-        raise TypeError(f"{type(model).__name__} has no likelihood. Use a GaussianProcess.")
     model, penalty = _kept_resolvable(model, batch)
     return penalty - model.log_marginal_likelihood(*batch) / len(batch[0])
 

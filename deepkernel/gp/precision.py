@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .. import linalg
-from ..checks import NumericalError, is_traced, on_host, paired_samples, with_all_digits
+from ..checks import NumericalError, on_host, paired_samples, with_all_digits
 from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened, widened
-from ..linalg.systems import CholeskySystem, rounding_error
-from .covariance import Covariance
+from ..linalg.jitter import jitter
+from ..parameters import compiled
 
 _CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
 
@@ -43,11 +43,11 @@ def solved(
     suffices: Any = False if jax.enable_x64.value else _float32_suffices(model, data[0])
     known = on_host(suffices)
     if known:
-        return _in_float32(function, model, *data)
+        return compiled(function, model, *data)
     if not can_widen(model.kernel, data[0]):
         if known is not None:
             raise NumericalError(_CANNOT_WIDEN)
-        return _in_float32(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan))
+        return compiled(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan))
     data = with_all_digits(X, "X"), with_all_digits(y, "y")
     if known is None and result == "number" and len(data[0]) > _SMALL:
         return _in_either(suffices, function, model, *data)
@@ -56,10 +56,7 @@ def solved(
 
 def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any) -> Any:
     """In float64, if `kernel` can be evaluated so on samples like `X`."""
-    return (compiled_in_float64 if can_widen(kernel, X) else _in_float32)(function, *arguments)
-
-
-_in_float32 = eqx.filter_jit(lambda function, *values: function(*linalg.in_one_precision(values)))
+    return (compiled_in_float64 if can_widen(kernel, X) else compiled)(function, *arguments)
 
 
 @eqx.filter_jit
@@ -67,7 +64,7 @@ def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any)
     try:
         return in_float64_unless(suffices, function, *arguments)
     except MemoryError:  # float32 may still fit, and suffice
-        return _in_float32(function, *arguments) * jnp.where(suffices, 1, jnp.nan)
+        return compiled(function, *arguments) * jnp.where(suffices, 1, jnp.nan)
 
 
 @eqx.filter_jit
@@ -91,29 +88,27 @@ def _can_widen(kernel: Any, samples: jax.ShapeDtypeStruct) -> bool:
     with jax.enable_x64():
         kernel, X = widened((kernel, jnp.zeros(samples.shape, samples.dtype)))
         try:
-            program = jax.make_jaxpr(lambda X: kernel.gram(X))(X)
+            program = jax.make_jaxpr(lambda X: _matrix(kernel._reduced(), X))(X)
         except TypeError:
             return False
     return not re.search(r"\b(random_bits|threefry2x32|pure_callback)\b", str(program))
 
 
-def float32_resolves(
-    noise: Any, prior: Covariance, X: Array, centers: Array | None = None
-) -> Bool[Array, ""]:
+def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = None) -> Array:
     """Whether rounding is slight beside the noise, and beside the variance that the data leaves."""
-    size = 1 if prior.a is None else jnp.trace(prior.a).real
+    size = kernel._between(X[:1]).stored().weight
     error = jnp.maximum(
-        _error_in_ulps(prior, X, centers) * jnp.finfo(jnp.float32).eps,
-        size * _measured_error(prior.kernel, X, X if centers is None else centers),
+        _expected_error(kernel, X, centers, np.float32),
+        size * _measured_error(kernel, X, X if centers is None else centers),
     )
     if centers is None:
         return noise >= _FLOAT32_MARGIN * error
     # The centers' jitter reaches a sample through the weights that interpolate it.
-    pilot, system = X[:: -(-len(X) // _PILOT_ROWS)], center_system(prior.kernel.gram(centers))
-    features = linalg.solve_lower(system.factor, linalg.adjoint(prior.kernel.gram(pilot, centers)))
+    pilot, system = X[:: -(-len(X) // _PILOT_ROWS)], center_system(_matrix(kernel, centers))
+    features = linalg.solve_lower(system.factor, linalg.adjoint(_matrix(kernel, pilot, centers)))
     weights = linalg.solve_upper(system.factor, features)
     blur = size * system.noise * linalg.squared_modulus(weights).sum(axis=0).mean()
-    unexplained = _variances(prior, pilot).mean() - linalg.squared_modulus(features).sum(0).mean()
+    unexplained = variances(kernel, pilot).mean() - linalg.squared_modulus(features).sum(0).mean()
     at_a_center = noise * len(centers) / len(X)
     least_variance = jnp.minimum(size * unexplained + noise / len(X), at_a_center)
     return (noise >= _FLOAT32_MARGIN * jnp.maximum(error, blur)) & (least_variance >= 30 * blur)
@@ -125,39 +120,40 @@ def _measured_error(kernel: Any, X: Array, Z: Array) -> Array | float:
     """
     if not can_widen(kernel, X):
         return 0.0
-    pilot = X[:: -(-len(X) // _MEASURED_ROWS)]
-    errors = in_float64(
-        lambda kernel, X, Z, gram: kernel.gram(X, Z) - gram, kernel, pilot, Z, kernel.gram(pilot, Z)
-    )
+    arguments = kernel, X[:: -(-len(X) // _MEASURED_ROWS)], Z
+    errors = in_float64(lambda gram, *rest: _matrix(*rest) - gram, _matrix(*arguments), *arguments)
     return 2 * jnp.linalg.norm(errors, axis=1).mean()
 
 
-def least_noise(prior: Covariance, X: Array, centers: Array | None) -> Float[Array, ""]:
+def least_noise(kernel: Any, X: Array, centers: Array | None) -> Float[Array, ""]:
     """The least noise variance that float64 resolves, however ill-conditioned the kernel is."""
-    return _error_in_ulps(prior, X, centers) * (_FLOAT64_MARGIN * float(np.finfo(float).eps))
+    return _FLOAT64_MARGIN * _expected_error(kernel, X, centers, np.float64)
 
 
-def _error_in_ulps(prior: Covariance, X: Array, centers: Array | None) -> Float[Array, ""]:
-    """The norm of the errors in the matrix that is factored, over the dtype's epsilon."""
-    points = X if centers is None else centers
-    rows, samples = len(points) * prior.block, len(X) * prior.block
-    ulps = 2 * rows**0.5 if centers is None else max(2 * rows**0.5, _CENTER_JITTER)
-    if prior.a is None:
-        return ulps * _variances(prior, points).max()
-    # An eigensolver's errors follow the largest eigenvalue, which grows with the samples.
-    ulps += samples / 10 if centers is None else 2 * samples / rows**0.5
-    return ulps * _variances(prior, points).max() * jnp.trace(prior.a).real
+def _expected_error(kernel: Any, X: Array, centers: Array | None, dtype: Any) -> Float[Array, ""]:
+    """The norm of the errors in the matrix that is factored."""
+    points, eps = X if centers is None else centers, float(np.finfo(dtype).eps)
+    form = kernel._between(X[:1]).stored()
+    rows, samples = len(points) * form.block, len(X) * form.block
+    error = jitter(rows, dtype, 0.0 if centers is None else _CENTER_JITTER * eps)
+    if form.split()[1] is not None:
+        # An eigensolver's errors follow the largest eigenvalue, which grows with the samples.
+        error += eps * (samples / 10 if centers is None else 2 * samples / rows**0.5)
+    return error * variances(kernel, points).max() * form.weight
 
 
-def _variances(prior: Covariance, X: Array) -> Float[Array, "n block"]:
-    return jnp.diagonal(prior.diagonal_blocks(X), axis1=1, axis2=2).real
+def _matrix(kernel: Any, X: Array, Z: Array | None = None) -> Array:
+    return kernel._between(X, Z).stored().matrix
 
 
-def center_system(gram: Array) -> CholeskySystem:
-    """The centers' Gram matrix with its jitter."""
-    eps = float(jnp.finfo(gram.dtype).eps)
-    least = max(rounding_error(len(gram), gram.dtype), _CENTER_JITTER * eps)
-    return CholeskySystem.of(gram, least * jnp.diagonal(gram).real.mean())
+def variances(kernel: Any, X: Array) -> Float[Array, "n block"]:
+    """The diagonal of the stored form's matrix."""
+    return jax.vmap(lambda x: jnp.diagonal(_matrix(kernel, x[None])).real)(X)
+
+
+def center_system(gram: Array) -> Any:
+    """The centers' Gram matrix with its jitter, and its Cholesky factor."""
+    return linalg.Dense(gram).factor(wanted=_CENTER_JITTER * float(jnp.finfo(gram.dtype).eps))
 
 
 def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:
@@ -167,35 +163,11 @@ def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:
     return variance <= _NEGLIGIBLE * jnp.where(is_constant, jnp.where(size > 0, size, 1), spread)
 
 
-class Conditioned(eqx.Module):
-    """A closed form's result, whose arrays may be float64 while `jax_enable_x64` is off."""
-
-    def _on_device(self) -> Any:
-        """JAX would round float64 arrays that have been moved to the host."""
-        with jax.enable_x64():
-            return jax.tree.map(
-                lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, self
-            )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        on_the_host = jax.tree.map(lambda x: np.asarray(x) if is_widened(x) else x, fields)
-        return _unpickled, (type(self), *on_the_host)
-
-
-def _unpickled(cls: type, *fields: Any) -> Conditioned:
-    return cls(*fields)._on_device()
-
-
-def rounded(array: Any) -> Any:
-    """In JAX's default precision."""
-    return compiled_in_float64(_itself, array) if is_widened(array) else array
-
-
-def for_users(array: Any) -> Any:
-    """Float64 as NumPy, since JAX's operations on it would warn. Traced, it can only be rounded."""
-    return np.asarray(array) if is_widened(array) and not is_traced(array) else rounded(array)
-
-
-def _itself(array: Array) -> Array:
-    return array
+def recomputed(function: Callable[[Any], Any], result: Any, field: str, batch_axes: int) -> Any:
+    """What `function` makes of a loaded result's other fields, in their own precision."""
+    result = dataclasses.replace(result, **{field: None})._on_device()
+    for _ in range(batch_axes):  # an ensemble's
+        function = eqx.filter_vmap(function)
+    if is_widened(result):
+        return compiled_in_float64(function, result, rounded=False)
+    return compiled(function, result)

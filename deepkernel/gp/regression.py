@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,28 +10,19 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from ..checks import (
-    NumericalError,
-    as_samples,
-    on_host,
-    require_count,
-    require_finite,
-    require_key,
-    require_sample_shape,
-    with_all_digits,
-)
+from .. import checks
+from ..checks import as_samples, on_host, require_count, require_sample_shape
 from ..kernels import Kernel
-from ..layers.spec import unit_of
 from ..linalg.memory import require_memory
-from ..models.building import choose_centers
-from ..parameters import InUnits, Positive, frozen, is_fixed, positive_scalar, value_of
+from ..parameters import InUnits, Positive, compiled, is_fixed, positive_scalar, value_of
+from ..rkhm import Expansion
+from ..rkhm.centers import as_centers, random_centers
 from . import objectives
 from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel, checked_kernel
-from .covariance import Covariance
 from .draws import gaussian_draws
 from .inference import Exact, Inference
 from .iterative import ridge_coefficients
-from .posterior import NOT_FINITE, Expansion, Posterior
+from .posterior import NOT_FINITE, Posterior
 from .precision import float32_resolves, is_negligible, least_noise, precisely, solved
 from .sparse import Sparse
 
@@ -49,14 +40,10 @@ class Regressor(ClosedFormModel):
     centers = value_of("_centers")
 
     def __init__(self, kernel: Any, centers: Any) -> None:
-        self.kernel = checked_kernel(kernel)
-        if centers is None:
-            self._centers = None
-        else:
+        self.kernel, self._centers = checked_kernel(kernel), None
+        if centers is not None:
             points = as_samples(paramax.unwrap(centers), "centers")
-            self._centers = InUnits(
-                frozen(points) if is_fixed(centers) else points, unit_of(points)
-            )
+            self._centers = as_centers(points, trains=not is_fixed(centers))
 
     @classmethod
     def from_data(
@@ -75,9 +62,7 @@ class Regressor(ClosedFormModel):
         """
         X = as_samples(X, "X")
         if num_centers is not None:
-            require_key(key)
-            assert key is not None
-            options["centers"] = choose_centers(X, "propagated", num_centers, key)
+            options["centers"] = random_centers(X, num_centers, key)
         return super().from_data(X, kernel, **options)
 
     @abc.abstractmethod
@@ -107,7 +92,7 @@ class Regressor(ClosedFormModel):
             f"Conjugate gradients did not reach {tolerance:g} in {max_passes} passes. Raise the "
             "ridge or noise, tolerance or max_passes, or enable jax_enable_x64."
         )
-        require_finite(mean.coefficients, message)
+        checks.require_finite(mean.coefficients, message)
         return mean
 
     def leave_one_out_residuals(self, X: Any, y: Any) -> Inexact[Array, "n ..."]:
@@ -119,31 +104,32 @@ class Regressor(ClosedFormModel):
         return self._infer("leave_one_out_error", X, y, "number")
 
     def _infer(self, method: str, X: Any, y: Any, result: str) -> Array:
-        return self._resolved(
-            solved(_Question(method, GRADIENT_COPIES), self, X, y, result=result), X
-        )
+        question = _Question(method, GRADIENT_COPIES)
+        return self._resolved(solved(question, self, X, y, result=result), X)
 
     def _resolved(self, values: Array, X: Any) -> Array:
         known = on_host(values)
         if known is not None and not np.isfinite(known).all():
             noise, least = on_host(self._noise(len(X))), on_host(self._least_noise(X))
             if noise is not None and least is not None and noise < least < np.inf:
-                raise NumericalError(
+                raise checks.NumericalError(
                     f"Even float64 cannot resolve a noise variance of {noise:.3g} beside this "
                     f"kernel's values. Raise it (for ridge, n·ridge) above {least:.2g}, or center "
                     "and scale the data and lower the kernel's variance."
                 )
-        return self._finite(values, NOT_FINITE)
+        return self.kernel._finite(values, NOT_FINITE)
 
     def _least_noise(self, X: Any) -> Array:
-        return _least_noise(self, as_samples(X, "X"))
+        return compiled(_least_noise, self, as_samples(X, "X"))
 
     def _float32_suffices(self, X: Array) -> Array:
         centers = self.centers
         if centers is not None:
             X = require_sample_shape(X, centers.shape[1:])
             require_memory(len(centers), X.dtype, SOLVE_COPIES, "Use fewer centers.")
-        return float32_resolves(self._noise(len(X)), Covariance.of(self.kernel, X), X, centers)
+        return float32_resolves(
+            self._noise(len(X)), paramax.unwrap(self.kernel)._reduced(), X, centers
+        )
 
     def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
         """On exact targets, the likeliest noise is zero. One that trains stops short of that."""
@@ -162,7 +148,7 @@ class GaussianProcess(Regressor):
 
     _noise_variance: Positive
     noise_variance = value_of("_noise_variance")
-    default_objective = staticmethod(objectives.negative_log_marginal_likelihood)
+    default_objective: ClassVar[Any] = staticmethod(objectives.negative_log_marginal_likelihood)
 
     def __init__(self, kernel: Any, noise_variance: Any = 0.1, *, centers: Any = None) -> None:
         super().__init__(kernel, centers)
@@ -180,11 +166,11 @@ class GaussianProcess(Regressor):
 
     def sample(self, X: Any, num_samples: int = 1, *, key: PRNGKeyArray) -> Array:
         """Draws from the prior: `(num_samples, n)`, or `(num_samples, n, d)` for `d×d` values."""
-        require_key(key)
+        checks.require_key(key)
         options = require_count(num_samples, "num_samples"), key, jnp.result_type(float)
-        X = with_all_digits(X, "X")
+        X = checks.with_all_digits(X, "X")
         draws = precisely(self.kernel, X, _prior_draws, self.kernel, X, *options)
-        return self._finite(draws, NOT_FINITE)
+        return self.kernel._finite(draws, NOT_FINITE)
 
 
 class KernelRidge(Regressor):
@@ -195,7 +181,7 @@ class KernelRidge(Regressor):
 
     _ridge: Positive
     ridge = value_of("_ridge")
-    default_objective = staticmethod(objectives.leave_one_out_error)
+    default_objective: ClassVar[Any] = staticmethod(objectives.leave_one_out_error)
 
     def __init__(self, kernel: Any, ridge: Any = 1e-3, *, centers: Any = None) -> None:
         super().__init__(kernel, centers)
@@ -216,17 +202,15 @@ class _Question:
     copies: int
 
     def __call__(self, model: Regressor, X: Array, y: Array) -> Any:
+        model = paramax.unwrap(model)
         centers, asked = model.centers, model._noise(len(X))
-        prior, is_wide = Covariance.of(model.kernel, X), X.real.dtype == jnp.float64
+        kernel, is_wide = model.kernel._reduced(), X.real.dtype == jnp.float64
         noise = jnp.maximum(asked, _least_noise(model, X)) if is_wide else asked
-        inference: Inference
         if centers is None:
-            remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
-            require_memory(len(X) * prior.block, X.dtype, self.copies, remedy)
-            inference = Exact(prior, X, y, noise)
+            inference = Exact(kernel, X, y, noise, self.copies)
         else:
-            require_memory(len(centers) * prior.block, X.dtype, self.copies, "Use fewer centers.")
-            inference = Sparse(prior, require_sample_shape(X, centers.shape[1:]), y, noise, centers)
+            X = require_sample_shape(X, centers.shape[1:])
+            inference = Sparse(kernel, X, y, noise, self.copies, centers)
         answer = getattr(inference, self.method)()
         added = inference.system.noise - asked
         is_right = self._is_harmless(added, inference) if is_wide else added <= 1e-3 * asked
@@ -242,28 +226,24 @@ class _Question:
         return is_negligible(jnp.maximum(added, inference.fit_sensitivity(added)), inference.y)
 
 
-@eqx.filter_jit
 def _least_noise(model: Regressor, X: Array) -> Array:
-    return least_noise(Covariance.of(model.kernel, X), X, model.centers)
+    return least_noise(model.kernel._reduced(), X, model.centers)
 
 
 def _prior_draws(kernel: Any, X: Array, count: int, key: PRNGKeyArray, dtype: Any) -> Array:
-    prior = Covariance.of(kernel, X)
-    shape = (count, len(X), prior.size) if prior.size > 1 else (count, len(X))
+    gram = paramax.unwrap(kernel)._reduced()._between(X)
+    size = gram.shape[2]
+    shape = (count, len(X), size) if size > 1 else (count, len(X))
     if len(X) == 0:
         return jnp.zeros(shape, X.dtype)
-    require_memory(len(X) * prior.size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
-    gram = prior.lifted(prior.kernel.gram(X)[None])[0]
-    mean, scale = jnp.zeros((len(gram), 1)), jnp.diagonal(gram).real.mean()
-    return gaussian_draws(mean, gram, scale, count, key, dtype).reshape(shape)
+    require_memory(len(X) * size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
+    mean, scale = jnp.zeros((len(X) * size, 1)), gram.diagonal().real.mean()
+    return gaussian_draws(mean, gram.dense(), scale, count, key, dtype).reshape(shape)
 
 
 def _iterate(tolerance: float, max_passes: int, model: Regressor, X: Array, y: Array) -> Expansion:
-    centers, prior = model.centers, Covariance.of(model.kernel, X)
-    assert isinstance(prior.kernel, Kernel)
+    kernel, centers, noise = paramax.unwrap(model.kernel), model.centers, model._noise(len(X))
     require_memory(len(centers), X.dtype, GRADIENT_COPIES, "Use fewer centers.")
-    X, noise = require_sample_shape(X, centers.shape[1:]), model._noise(len(X))
-    coefficients = ridge_coefficients(
-        prior.kernel, X, y.reshape(len(y), -1), centers, noise, tolerance, max_passes
-    )
-    return Expansion(prior, centers, coefficients.reshape(len(centers), *y.shape[1:]))
+    X, columns = require_sample_shape(X, centers.shape[1:]), y.reshape(len(y), -1)
+    coefficients = ridge_coefficients(kernel, X, columns, centers, noise, tolerance, max_passes)
+    return Expansion(kernel, centers, coefficients.reshape(len(centers), *y.shape[1:]))

@@ -1,26 +1,38 @@
 """Scalar and algebra-valued positive definite kernels."""
 
-from .base import Composed, Kernel, Product, Scaled, Sum
+from .base import Composed, GramKernel, Kernel, Product, Scaled, Sum
 from .dot_product import Linear, Polynomial
 from .heat import Heat
-from .matrix_base import (
+from .lengthscale import LengthscaleKernel
+from .matrix import (
     MatrixKernel,
     MatrixScaled,
     MatrixSum,
     Separable,
+    StructuredKernel,
     as_matrix_kernel,
-    of_one_size,
 )
 from .matrix_features import MatrixPolynomial, MatrixProduct
 from .patches import PatchMean
-from .stationary import RBF, Laplacian, Matern12, Matern32, Matern52, Periodic, RationalQuadratic
+from .stationary import (
+    RBF,
+    Laplacian,
+    Matern12,
+    Matern32,
+    Matern52,
+    Periodic,
+    RationalQuadratic,
+    Stationary,
+)
 
 __all__ = [
     "RBF",
     "Composed",
+    "GramKernel",
     "Heat",
     "Kernel",
     "Laplacian",
+    "LengthscaleKernel",
     "Linear",
     "Matern12",
     "Matern32",
@@ -37,7 +49,8 @@ __all__ = [
     "RationalQuadratic",
     "Scaled",
     "Separable",
+    "Stationary",
+    "StructuredKernel",
     "Sum",
     "as_matrix_kernel",
-    "of_one_size",
 ]

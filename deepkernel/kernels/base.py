@@ -1,5 +1,6 @@
 """Scalar kernels, and the ways to combine them."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,8 +12,7 @@ from jaxtyping import Array, Inexact
 
 from .. import linalg
 from ..checks import as_inexact
-from ..parameters import Positive, positive_scalar, value_of
-from .common import AbstractKernel, checked_pair, tiled_product
+from .common import AbstractKernel, AbstractMultiple, AbstractSum
 
 
 class Kernel(AbstractKernel):
@@ -28,19 +28,8 @@ class Kernel(AbstractKernel):
             )
         return as_inexact(gram)
 
-    def apply(self, X: Any, Z: Any, coefficients: Any) -> Inexact[Array, "n ..."]:
-        """`gram(X, Z) @ coefficients` in tiles. Neither it nor its gradient stores the matrix."""
-        return self._compiled("_apply", *checked_pair(X, Z), as_inexact(coefficients))
-
-    def _apply(self, X: Array, Z: Array | None, coefficients: Array) -> Array:
-        Z = X if Z is None else Z
-        if coefficients.shape[:1] != Z.shape[:1]:
-            raise ValueError(
-                f"{len(Z)} centers need as many rows of coefficients; got {coefficients.shape}."
-            )
-        return tiled_product(
-            lambda X, Z, c: linalg.einsum("il,l...->i...", self._gram(X, Z), c), X, Z, coefficients
-        )
+    def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
+        return linalg.Dense(self._gram(X, Z))
 
     def __add__(self, other: Any) -> Any:
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
@@ -58,20 +47,28 @@ class Kernel(AbstractKernel):
 
 
 class GramKernel(Kernel):
-    """A kernel that is written once, for whole Gram matrices."""
+    """A scalar kernel that is written for whole Gram matrices, which is much faster.
+
+    A subclass defines `_gram(X, Z)`, where no `Z` means `X` itself.
+    """
+
+    @abc.abstractmethod
+    def _gram(self, X: Array, Z: Array | None) -> Array: ...
 
     def evaluate(self, x: Array, y: Array) -> Inexact[Array, ""]:
         return self._gram(jnp.asarray(x)[None], jnp.asarray(y)[None])[0, 0]
 
 
-class Sum(GramKernel):
+class Sum(AbstractSum, GramKernel):
     """`left(x, y) + right(x, y)`."""
 
-    left: Kernel
-    right: Kernel
+    _gram = AbstractKernel._gram
 
-    def _gram(self, X: Array, Z: Array | None) -> Array:
-        return self.left._gram(X, Z) + self.right._gram(X, Z)
+
+class Scaled(AbstractMultiple, GramKernel, init=False):
+    """`scale·kernel(x, y)`."""
+
+    _gram = AbstractKernel._gram
 
 
 class Product(GramKernel):
@@ -82,21 +79,6 @@ class Product(GramKernel):
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         return self.left._gram(X, Z) * self.right._gram(X, Z)
-
-
-class Scaled(GramKernel):
-    """`scale·kernel(x, y)`."""
-
-    kernel: Kernel
-    _scale: Positive
-    scale = value_of("_scale")
-
-    def __init__(self, kernel: Kernel, scale: Any) -> None:
-        self.kernel = kernel
-        self._scale = positive_scalar(scale, "A kernel's scale")
-
-    def _gram(self, X: Array, Z: Array | None) -> Array:
-        return self.scale * self.kernel._gram(X, Z)
 
 
 class Composed(GramKernel):
@@ -135,3 +117,9 @@ class _Function(eqx.Module):
 
     def __call__(self, x: Array) -> Any:
         return self.function(x)
+
+
+def require_scalar_kernel(kernel: Any) -> Kernel:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"Expected a scalar kernel, such as kernels.RBF(); got {kernel!r}.")
+    return kernel

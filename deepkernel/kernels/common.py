@@ -1,4 +1,4 @@
-"""What scalar and algebra-valued kernels share: checked, compiled entry points."""
+"""What scalar and algebra-valued kernels share: the checked door, sums and multiples."""
 
 import abc
 import dataclasses
@@ -9,16 +9,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import paramax
 from jaxtyping import Array, Inexact
 
-from .. import linalg
 from ..checks import as_inexact, as_samples, is_traced, require_distinct_when_cast, require_finite
+from ..linalg import Gram
+from ..linalg.matrix_free import GramOperator, combination
+from ..linalg.tiling import tiled_product
+from ..parameters import Inheriting, Positive, compiled, positive_scalar, value_of
 
-_TILE_COLUMNS = 4096
 
-
-class AbstractKernel(eqx.Module):
+class AbstractKernel(Inheriting):
     __array_ufunc__ = None  # makes NumPy leave `np.float64(3) * kernel` to the kernel
 
     def __check_init__(self) -> None:
@@ -38,15 +38,30 @@ class AbstractKernel(eqx.Module):
     def __call__(self, x: Any, y: Any) -> Array:
         X, Z = checked_pair([x], [y])
         assert Z is not None
-        return self._compiled("evaluate", X[0], Z[0])
+        return self._checked(self.evaluate, X[0], Z[0])
 
     def gram(self, X: Any, Z: Any = None) -> Inexact[Array, "rows columns"]:
         """The matrix of `k(X[i], Z[l])`, with `Z = X` by default. Samples lie along axis 0."""
-        return self._compiled("_gram", *checked_pair(X, Z))
+        return self._checked(self._gram, *checked_pair(X, Z))
 
     def diag(self, X: Any) -> Inexact[Array, "n ..."]:
         """`k(X[i], X[i])` for each sample."""
-        return self._compiled("_diag", as_samples(X, "X"))
+        return self._checked(self._diag, as_samples(X, "X"))
+
+    def apply(self, X: Any, Z: Any, coefficients: Any) -> Inexact[Array, "n ..."]:
+        """`Σ_l k(X[i], Z[l]) coefficients[l]`, for coefficients `(m, d, k)` if values are `d×d`.
+
+        A large Gram matrix is taken in tiles, and not even the gradient stores it.
+        """
+        return self._checked(self._apply, *checked_pair(X, Z), as_inexact(coefficients))
+
+    def operator(self, X: Any, Z: Any = None) -> Gram:
+        """`gram(X, Z)` in its structured form, which multiplies, factors and whitens."""
+        return self._checked(self._operator, *checked_pair(X, Z))
+
+    def gram_operator(self, X: Any) -> GramOperator:
+        """`operator(X)` as a Lineax operator on flat vectors."""
+        return GramOperator(self.operator(X))
 
     def adapted_to(self, X: Inexact[Array, "n ..."]) -> Self:
         """This kernel, with each lengthscale that was left out set from the samples `X`."""
@@ -65,17 +80,38 @@ class AbstractKernel(eqx.Module):
         return X
 
     @abc.abstractmethod
-    def _gram(self, X: Array, Z: Array | None) -> Array: ...
+    def _operator(self, X: Array, Z: Array | None) -> Gram:
+        """For samples of one shape and dtype. No `Z` means `X` itself."""
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        return self._operator(X, Z).dense()
 
     def _diag(self, X: Array) -> Array:
         return jax.vmap(self.evaluate)(X, X)
 
-    def _compiled(self, method: str, *arguments: Any) -> Array:
-        values = _call_unwrapped(self, method, *arguments)
-        return self._finite(values, "The kernel's values are not finite.")
+    def _apply(self, X: Array, Z: Array | None, coefficients: Array) -> Array:
+        """Every expansion is evaluated here, so this is what a fused kernel overrides."""
+        if coefficients.shape[:1] != (count := len(X if Z is None else Z),):
+            raise ValueError(
+                f"{count} centers need as many rows of coefficients; got {coefficients.shape}."
+            )
+        return tiled_product(lambda X, Z, c: self._operator(X, Z).apply(c), X, Z, coefficients)
 
-    def _finite(self, values: Array, message: str) -> Array:
-        return require_finite(values, f"{message} {self._overflow_remedy()}")
+    def _reduced(self) -> "AbstractKernel":
+        """This kernel, less a factor `I` that only repeats it for each output."""
+        return self
+
+    def _between(self, X: Array, Z: Array | None = None) -> Gram:
+        """`operator`, for samples whose values have been checked."""
+        return compiled(self._operator, *alike(X, Z))
+
+    def _checked(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._finite(compiled(method, *arguments), "The kernel's values are not finite.")
+
+    def _finite(self, values: Any, message: str) -> Any:
+        for array in filter(eqx.is_inexact_array, jax.tree.leaves(values)):
+            require_finite(array, f"{message} {self._overflow_remedy()}")
+        return values
 
     def _overflow_remedy(self) -> str:
         parts = jax.tree.leaves(
@@ -85,27 +121,48 @@ class AbstractKernel(eqx.Module):
         return " ".join(dict.fromkeys(remedies)) or "Rescale the inputs, or check its parameters."
 
 
-@eqx.filter_jit
-def _call_unwrapped(kernel: AbstractKernel, method: str, *arguments: Any) -> Array:
-    # Values in float64 must not carry the errors of float32, nor any the errors of TF32.
-    kernel, arguments = linalg.in_one_precision((kernel, arguments))
-    with jax.default_matmul_precision("highest"):
-        return getattr(paramax.unwrap(kernel), method)(*arguments)
+class AbstractSum(AbstractKernel):
+    left: Any
+    right: Any
+
+    def _operator(self, X: Array, Z: Array | None) -> Gram:
+        return combination(*(term._operator(X, Z) for term in self._terms()))
+
+    def _terms(self) -> tuple[AbstractKernel, ...]:
+        return self.left, self.right
 
 
-def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
-    given, X = (X, Z), as_samples(X, "X")
+class AbstractMultiple(AbstractKernel):
+    kernel: Any
+    _scale: Positive
+    scale = value_of("_scale")
+
+    def __init__(self, kernel: AbstractKernel, scale: Any) -> None:
+        self.kernel, self._scale = kernel, positive_scalar(scale, "A kernel's scale")
+
+    def _operator(self, X: Array, Z: Array | None) -> Gram:
+        return combination(self.kernel._operator(X, Z), scale=self.scale)
+
+
+def alike(X: Array, Z: Array | None) -> tuple[Array, Array | None]:
+    """Two sets of samples in one shape and dtype."""
     if Z is None:
         return X, None
-    Z = as_samples(Z, "Z")
-    if {X.shape[1:], Z.shape[1:]} == {(), (1,)}:
-        Z = Z.reshape(len(Z), *X.shape[1:])
-    if X.shape[1:] != Z.shape[1:]:
+    if X.shape[1:] != Z.shape[1:] and {X.shape[1:], Z.shape[1:]} != {(), (1,)}:
         raise ValueError(
             f"A kernel compares samples of one shape; got {X.shape[1:]} and {Z.shape[1:]}."
         )
     dtype = jnp.result_type(X, Z)
-    if not any(isinstance(x, Array) and eqx.is_inexact_array(x) for x in jax.tree.leaves(given)):
+    return X.astype(dtype), Z.reshape(len(Z), *X.shape[1:]).astype(dtype)
+
+
+def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
+    given = X, Z
+    X, Z = alike(as_samples(X, "X"), None if Z is None else as_samples(Z, "Z"))
+    is_cast = not any(
+        isinstance(x, Array) and eqx.is_inexact_array(x) for x in jax.tree.leaves(given)
+    )
+    if Z is not None and is_cast:
         # The cast may merge a sample of one set with a sample of the other.
         arrays = jnp if is_traced(given) else np
         parts = [arrays.asarray(part).reshape(len(part), *X.shape[1:]) for part in given]
@@ -113,16 +170,4 @@ def checked_pair(X: Any, Z: Any) -> tuple[Array, Array | None]:
             require_distinct_when_cast(np.concatenate(parts), "X and Z")
         elif parts[0].dtype == parts[1].dtype:  # JAX would wrap others around
             X, Z = jnp.split(as_samples(jnp.concatenate(parts), "X and Z"), [len(X)])
-    return X.astype(dtype), Z.astype(dtype)
-
-
-def tiled_product(
-    product: Callable[[Array, Array, Array], Array], X: Array, Z: Array, coefficients: Array
-) -> Array:
-    """`product(X, Z, coefficients)`, which sums over the rows of `Z`, in tiles of both sets."""
-    columns = min(len(Z), _TILE_COLUMNS)
-
-    def rows(X: Array) -> Array:
-        return linalg.sum_tiles(lambda Z, c: product(X, Z, c), columns, Z, coefficients)
-
-    return linalg.map_tiles(rows, linalg.gram_tile_rows(columns), X)
+    return X, Z

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
+from ..linalg.basics import large_matmul
 
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
@@ -210,7 +211,7 @@ def _expansion(x: Array, x_terms: Array, z: Array, z_terms: Array) -> Array:
     """`x_terms[i] + z_terms[l] − 2 x[i]·z[l]` as one product, so that its gradient is two."""
     left = jnp.column_stack([x, x_terms, jnp.ones_like(x_terms)])
     right = jnp.column_stack([-2 * z, jnp.ones_like(z_terms), z_terms])
-    return linalg.large_matmul(left, right.T)
+    return large_matmul(left, right.T)
 
 
 @jax.custom_jvp

@@ -11,7 +11,7 @@ from ..parameters import Positive, positive_scalar, value_of
 from .lengthscale import LengthscaleKernel
 
 
-class Linear(LengthscaleKernel):
+class Linear(LengthscaleKernel, init=False):
     """`variance·⟨x, y⟩`."""
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
@@ -26,7 +26,7 @@ class Polynomial(LengthscaleKernel):
     offset = value_of("_offset")
 
     def __init__(
-        self, degree: Any = 2, offset: Any = 1.0, lengthscale: Any = None, variance: Any = 1.0
+        self, degree: int = 2, offset: Any = 1.0, lengthscale: Any = None, variance: Any = 1.0
     ) -> None:
         super().__init__(lengthscale, variance)
         self.degree = require_count(degree, "degree")

@@ -20,7 +20,8 @@ class LengthscaleKernel(GramKernel):
     """`variance` times a correlation of inputs that are measured in lengthscales.
 
     `lengthscale` is one number, or one per coordinate. Left out it is 1, and
-    `DeepRKHM.from_data` sets it from the data.
+    `DeepRKHM.from_data` sets it from the data. A subclass defines `_correlation(X, Z, lengthscale)`
+    on flat samples, where no `Z` means `X` itself.
     """
 
     _lengthscale: Positive
@@ -29,10 +30,7 @@ class LengthscaleKernel(GramKernel):
     variance = value_of("_variance")
 
     def __init__(self, lengthscale: Any = None, variance: Any = 1.0) -> None:
-        if lengthscale is None:
-            self._lengthscale = Unset("lengthscale")
-        else:
-            self._lengthscale = positive(lengthscale, "lengthscale")
+        self._lengthscale = Unset() if lengthscale is None else positive(lengthscale, "lengthscale")
         self._variance = positive_scalar(variance, "variance")
 
     @abc.abstractmethod

@@ -8,12 +8,13 @@ import paramax
 from jaxtyping import Array, Inexact
 
 from .. import linalg
+from ..linalg.matrix_free import Sandwich
 from ..parameters import unconstrained, value_of
-from .base import Kernel
-from .matrix_base import BlockProduct, MatrixKernel, require_scalar_kernel
+from .base import Kernel, require_scalar_kernel
+from .matrix import StructuredKernel
 
 
-class MatrixProduct(MatrixKernel):
+class MatrixProduct(StructuredKernel):
     """`kernel(x a, y a)·x y*`, for any matrix `a`; without one, `kernel(x, y)·x y*`."""
 
     kernel: Kernel
@@ -23,10 +24,6 @@ class MatrixProduct(MatrixKernel):
     def __init__(self, kernel: Any, a: Any = None) -> None:
         self.kernel = require_scalar_kernel(kernel)
         self._a = None if a is None else unconstrained(a)
-
-    def evaluate(self, x: Array, y: Array) -> Inexact[Array, "d d"]:
-        X, Z = _matrices(x[None]), _matrices(y[None])
-        return self.scalar_gram(X, Z)[0, 0] * linalg.matmul(X[0], linalg.adjoint(Z[0]))
 
     def scalar_gram(self, X: Array, Z: Array | None = None) -> Inexact[Array, "n m"]:
         """The matrix of `kernel(x a, z a)`."""
@@ -44,15 +41,13 @@ class MatrixProduct(MatrixKernel):
             )
         return linalg.einsum("iab,bc->iac", X, a)
 
-    def _block_product(self, X: Array, Z: Array | None) -> BlockProduct:
-        gram = self.scalar_gram(X, Z)
-        left, right = _matrices(X), linalg.adjoint(_matrices(X if Z is None else Z))
-        return lambda coefficients: linalg.matmul(
-            left, linalg.einsum("il,lak->iak", gram, linalg.matmul(right, coefficients))
-        )
+    def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
+        features = self._inputs_of_parts
+        scalar = self.kernel._gram(features(X), None if Z is None else features(Z))
+        return Sandwich(_matrices(X), _matrices(X if Z is None else Z), scalar)
 
 
-class MatrixPolynomial(MatrixKernel):
+class MatrixPolynomial(StructuredKernel):
     """`u(x)* u(y)` with `u(x) = a[q] x a[q−1] ⋯ x a[0]`, for `q + 1` square matrices `a`."""
 
     _a: Inexact[Array, "factors d d"] | paramax.NonTrainable
@@ -66,9 +61,6 @@ class MatrixPolynomial(MatrixKernel):
         if len(shape) != 3 or shape[1] != shape[2]:
             raise ValueError(f"a must be a sequence of square matrices; got shape {shape}.")
 
-    def evaluate(self, x: Array, y: Array) -> Inexact[Array, "d d"]:
-        return linalg.matmul(linalg.adjoint(self._features(x[None])), self._features(y[None]))[0]
-
     def _features(self, X: Array) -> Inexact[Array, "n d d"]:
         X, a = _matrices(X), self.a
         if X.shape[1:] != a.shape[1:]:
@@ -80,12 +72,9 @@ class MatrixPolynomial(MatrixKernel):
             features = linalg.einsum("ab,ibc->iac", factor, linalg.matmul(X, features))
         return features
 
-    def _block_product(self, X: Array, Z: Array | None) -> BlockProduct:
-        left = self._features(X)
-        right = left if Z is None else self._features(Z)
-        return lambda coefficients: linalg.einsum(
-            "iba,bk->iak", left.conj(), linalg.einsum("lbc,lck->bk", right, coefficients)
-        )
+    def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
+        left = linalg.adjoint(self._features(X))
+        return Sandwich(left, left if Z is None else linalg.adjoint(self._features(Z)))
 
 
 def _matrices(X: Array) -> Inexact[Array, "n d p"]:

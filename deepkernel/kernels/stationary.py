@@ -13,8 +13,11 @@ from . import distances, matern
 from .lengthscale import LengthscaleKernel, per_coordinate
 
 
-class Stationary(LengthscaleKernel):
-    """`variance·profile(separation(x, y))`. The separation is `r²` unless a subclass differs."""
+class Stationary(LengthscaleKernel, init=False):
+    """`variance·profile(r²)`, on fast and accurate distances. A subclass defines `_profile`.
+
+    `r` is the Euclidean norm of `(x − y)/lengthscale`, and rounding can take `r²` slightly below 0.
+    """
 
     @abc.abstractmethod
     def _profile(self, separation: Float[Array, "n m"]) -> Float[Array, "n m"]: ...
@@ -26,14 +29,14 @@ class Stationary(LengthscaleKernel):
         return self._profile(self._separation(X, Z, lengthscale))
 
 
-class RBF(Stationary):
+class RBF(Stationary, init=False):
     """`variance·exp(−r²/2)`."""
 
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-_nonnegative(separation) / 2)
 
 
-class Matern12(Stationary):
+class Matern12(Stationary, init=False):
     """`variance·exp(−r)`."""
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
@@ -44,14 +47,14 @@ class Matern12(Stationary):
         return matern.one_half(separation)
 
 
-class Matern32(Stationary):
+class Matern32(Stationary, init=False):
     """`variance·(1 + √3 r)·exp(−√3 r)`."""
 
     def _profile(self, separation: Array) -> Array:
         return matern.three_halves(3 * separation)
 
 
-class Matern52(Stationary):
+class Matern52(Stationary, init=False):
     """`variance·(1 + √5 r + 5r²/3)·exp(−√5 r)`."""
 
     def _profile(self, separation: Array) -> Array:
@@ -72,7 +75,7 @@ class RationalQuadratic(Stationary):
         return jnp.exp(-self.alpha * jnp.log1p(_nonnegative(separation) / (2 * self.alpha)))
 
 
-class Laplacian(Stationary):
+class Laplacian(Stationary, init=False):
     """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:

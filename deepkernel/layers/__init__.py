@@ -4,7 +4,6 @@ from .base import Layer, Spec
 from .convnet import ConvNet
 from .dense import Dense
 from .kernel_layer import KernelLayer
-from .modules import apply_link
 from .patch import PatchLayer, PatchSpec
 from .spec import LayerSpec
 
@@ -17,5 +16,4 @@ __all__ = [
     "PatchLayer",
     "PatchSpec",
     "Spec",
-    "apply_link",
 ]

@@ -1,21 +1,34 @@
-"""What a deep chain asks of its kernel layers."""
+"""What a deep chain asks of its links."""
 
 import abc
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .. import linalg
-from ..kernels import MatrixKernel
+from ..kernels.common import AbstractKernel
+from ..protocol import on_each_sample
+
+
+class Stage(NamedTuple):
+    """A link, once the work that depends on no input is done."""
+
+    link: Any  # with explicit centers and raw coefficients
+    pushed: Any  # the model's centers on its far side, if the model has any
+    gram: linalg.Gram | None = None  # on the link's centers, if that work needed it
 
 
 class Layer(eqx.Module):
-    """A map built on a kernel, whose Gram matrices enter the Perron–Frobenius norms."""
+    """A map built on a kernel, whose Gram matrices enter the Perron–Frobenius norms.
+
+    A chain calls its methods with constrained and frozen fields as arrays.
+    """
 
     @property
     @abc.abstractmethod
-    def input_kernel(self) -> MatrixKernel:
+    def input_kernel(self) -> AbstractKernel:
         """The kernel on this layer's whole inputs."""
 
     @abc.abstractmethod
@@ -23,15 +36,15 @@ class Layer(eqx.Module):
         """The outputs for samples along axis 0."""
 
     @abc.abstractmethod
-    def expanded(self, pushed: Array | None) -> tuple[Self, Array | None]:
-        """This layer with explicit centers and raw coefficients, and its outputs at `pushed`.
-
-        `pushed` are the model's centers as the links before this one left them.
-        """
-
-    @abc.abstractmethod
     def squared_norm(self, kind: str = "operator") -> Array:
         """`‖⟨f,f⟩‖`, or with `kind="trace"`, `tr⟨f,f⟩`."""
+
+    def with_centers(self, centers: Any) -> Self:
+        """A copy with the model's centers, as the links before this one left them.
+
+        A layer that has centers of its own, or needs none, returns itself.
+        """
+        return self
 
     def norm(self, kind: str = "operator") -> Array:
         """The RKHM norm `‖⟨f,f⟩‖^½`, or with `kind="trace"` the vvRKHS norm `(tr⟨f,f⟩)^½`."""
@@ -40,17 +53,38 @@ class Layer(eqx.Module):
     def __call__(self, x: Any) -> Inexact[Array, "..."]:
         return self.apply([x])[0]
 
+    def _stage(self, pushed: Array | None) -> Stage:
+        if pushed is None:
+            return Stage(self, None)
+        layer = self.with_centers(pushed)
+        return Stage(layer, layer._apply(pushed))
+
+    def _apply(self, X: Array) -> Array:
+        """`apply`, for the link of a stage and checked inputs."""
+        return self.apply(X)
+
+    def _squared_norm(self, kind: str, gram: linalg.Gram | None) -> Array:
+        return self.squared_norm(kind)
+
 
 class Spec(eqx.Module):
     """A layer's description, before any data has been seen."""
 
     @abc.abstractmethod
     def build(
-        self,
-        centers: Inexact[Array, "m ..."],
-        *,
-        is_last: bool,
-        own_centers: bool,
-        key: PRNGKeyArray,
+        self, centers: Array, *, is_last: bool, own_centers: bool, key: PRNGKeyArray
     ) -> Layer:
-        """The layer, given the centers as the links before it left them."""
+        """The layer, given the centers as the links before it left them.
+
+        With `own_centers` it keeps them as a parameter. Otherwise they come by `with_centers`.
+        """
+
+
+def staged(link: Any, pushed: Array | None) -> Stage:
+    if isinstance(link, Layer):
+        return link._stage(pushed)
+    return Stage(link, None if pushed is None else jnp.asarray(on_each_sample(link, pushed)))
+
+
+def apply_link(link: Any, X: Array, key: PRNGKeyArray | None = None) -> Array:
+    return link._apply(X) if isinstance(link, Layer) else on_each_sample(link, X, key)

@@ -11,13 +11,14 @@ from jaxtyping import Array, Float, Inexact
 from .. import linalg
 from ..algebras import Algebra, Diagonal, Full
 from ..checks import as_samples, is_traced, require_choice, require_finite, require_sample_shape
-from ..kernels import MatrixKernel, Separable
-from ..parameters import value_of
-from .base import Layer
+from ..kernels.matrix import Action, MatrixKernel
+from ..parameters import compiled, value_of
+from ..rkhm import Expansion
+from .base import Layer, Stage
 
 NORM_KINDS = ("operator", "trace")
 
-_NOT_FINITE = (
+NOT_FINITE = (
     "The layer's values are not finite. Its kernel overflows on these inputs or is not positive "
     "definite on its centers: rescale the inputs, check the kernel, or raise the layer's jitter."
 )
@@ -60,10 +61,10 @@ class KernelLayer(Layer):
             raise ValueError(
                 "Whitened coefficients are computed. Set weights, or use whiten=False."
             )
-        return require_finite(_in_plain_form(self).weights, _NOT_FINITE)
+        return require_finite(compiled(self._stage, None).link.weights, NOT_FINITE)
 
     def apply(self, X: Any) -> Inexact[Array, "n ..."]:
-        return require_finite(_apply(self, as_samples(X, "X")), _NOT_FINITE)
+        return checked_apply(self, X)
 
     def inner(self, other: "KernelLayer | None" = None) -> Inexact[Array, "d d"]:
         """The matrix `⟨f, g⟩ = Σ_il c_i* k(z_i, z'_l) c'_l`, with `g = f` by default.
@@ -76,78 +77,83 @@ class KernelLayer(Layer):
                 is_traced(kernels) or eqx.tree_equal(*kernels)
             ):
                 raise ValueError("An inner product needs two layers with one kernel and algebra.")
-        return require_finite(self.output_algebra.embed(_inner(self, other)), _NOT_FINITE)
+        return require_finite(compiled(_inner, self, other), NOT_FINITE)
 
     def squared_norm(self, kind: str = "operator") -> Float[Array, ""]:
         require_choice(kind, NORM_KINDS, "The kind of norm")
-        inner, algebra = _inner(self, None), self.output_algebra
-        value = algebra.norm(inner) if kind == "operator" else jnp.trace(algebra.embed(inner)).real
-        return require_finite(value, _NOT_FINITE)
+        return require_finite(compiled(_squared_norm, self, kind), NOT_FINITE)
 
-    def expanded(self, pushed: Array | None) -> tuple[Self, Array | None]:
-        centers = pushed if self._centers is None else self.centers
-        if centers is None:
+    def with_centers(self, centers: Any) -> Self:
+        return dataclasses.replace(self, _centers=centers) if self._centers is None else self
+
+    def _stage(self, pushed: Array | None) -> Stage:
+        layer, is_pushed = self.with_centers(pushed), self._centers is None
+        if layer._centers is None:
             raise ValueError("This layer's centers come from its model: take it from model.layers.")
-        coefficients, gram = self.weights, None
-        if self.whiten:
-            assert isinstance(self.kernel, Separable)
-            gram = self.kernel.kernel.gram(centers)
-            coefficients = linalg.unwhiten(gram, coefficients, self.jitter)
-        plain = dataclasses.replace(self, _weights=coefficients, _centers=centers, whiten=False)
+        gram = self._action[0]._between(layer._centers) if self.whiten or is_pushed else None
+        if gram is not None and self.whiten:
+            weights = gram.unwhiten(self._weights, self.jitter)
+            layer = dataclasses.replace(layer, _weights=weights, whiten=False)
         if pushed is None:
-            return plain, None
-        return plain, plain._outputs(None, gram) if self._centers is None else plain._outputs(
-            pushed
-        )
+            return Stage(layer, None, gram)
+        values = layer._at_centers(gram) if is_pushed else layer._values(pushed)
+        return Stage(layer, layer._outputs(values, pushed), gram)
 
-    def _expansion(self, X: Array | None, gram: Array | None = None) -> Array:
-        """`Σ_i k(x, z_i) c_i` in the output algebra's coordinates, for a layer in plain form.
+    # What follows is for the link of a stage, whose weights are its coefficients.
 
-        No `X` means the centers, whose Gram matrix is symmetric and so cheaper to differentiate.
-        """
-        X, centers = (self.centers, None) if X is None else (X, self.centers)
-        coefficients = self.weights
-        if not isinstance(self.kernel, Separable):
-            return self.kernel.apply(X, centers, self.algebra.embed(coefficients))
-        gram = self.kernel.kernel.gram(X, centers) if gram is None else gram
-        mixed = linalg.large_matmul(gram, coefficients.reshape(len(coefficients), -1))
-        mixed = mixed.reshape(len(gram), *coefficients.shape[1:])
-        a = self.kernel.a
-        return mixed if a is None else self.algebra.mul(self.algebra.project(a), mixed)
+    @property
+    def _action(self) -> Action:
+        return self.kernel._action(self.algebra) or (self.kernel, self.algebra.embed)
 
-    def _outputs(self, X: Array | None, gram: Array | None = None) -> Array:
-        values = self._expansion(X, gram)
+    def _apply(self, X: Array) -> Array:
+        return self._outputs(self._values(X), X)
+
+    def _values(self, X: Array) -> Array:
+        """`Σ_i k(x, z_i) c_i`, in the output algebra's coordinates."""
+        (kernel, lift), X = self._action, require_sample_shape(X, self._centers.shape[1:])
+        return Expansion(kernel, self._centers, lift(self._weights))._values(X)
+
+    def _at_centers(self, gram: linalg.Gram | None) -> Array:
+        """Their Gram matrix is symmetric, and so cheaper to differentiate."""
+        kernel, lift = self._action
+        return (kernel._between(self._centers) if gram is None else gram).apply(lift(self._weights))
+
+    def _outputs(self, values: Array, X: Array) -> Array:
         if self._skip is not None:
-            inputs = (self.centers if X is None else X).reshape(len(values), len(self.skip))
-            values = values + linalg.matmul(inputs, self.skip).reshape(values.shape)
+            skipped = linalg.matmul(X.reshape(len(X), len(self._skip)), self._skip)
+            values = values + skipped.reshape(values.shape)
         algebra = self.output_algebra
         return values if isinstance(algebra, Diagonal) else algebra.embed(values)
 
+    def _paired_with(self, values: Array) -> Array:
+        """`Σ_i c_i* values[i]`, in the output algebra's coordinates."""
+        algebra, c = self.output_algebra, self._weights
+        c = c if algebra is self.algebra else self.algebra.embed(c)
+        return algebra.mul(algebra.adjoint(c), values).sum(axis=0)
+
+    def _squared_norm(self, kind: str, gram: linalg.Gram | None) -> Array:
+        inner, algebra = self._paired_with(self._at_centers(gram)), self.output_algebra
+        return algebra.norm(inner) if kind == "operator" else jnp.trace(algebra.embed(inner)).real
+
 
 def output_algebra(kernel: MatrixKernel, algebra: Algebra) -> Algebra:
-    """Only a separable kernel keeps a layer's values in the algebra of its coefficients."""
-    return algebra if isinstance(kernel, Separable) else Full(algebra.dim, algebra.dtype)
+    return algebra if kernel._action(algebra) else Full(algebra.dim, algebra.dtype)
 
 
-@eqx.filter_jit
-def _in_plain_form(layer: KernelLayer) -> KernelLayer:
-    return paramax.unwrap(layer).expanded(None)[0]
+def checked_apply(layer: Layer, X: Any) -> Array:
+    return require_finite(compiled(_apply, layer, as_samples(X, "X")), NOT_FINITE)
 
 
-@eqx.filter_jit
-def _apply(layer: KernelLayer, X: Array) -> Array:
-    layer = _in_plain_form(layer)
-    return layer._outputs(require_sample_shape(X, layer.centers.shape[1:]))
+def _apply(layer: Layer, X: Array) -> Array:
+    return layer._stage(None).link._apply(X)
 
 
-@eqx.filter_jit
+def _squared_norm(layer: Layer, kind: str) -> Array:
+    link, _, gram = layer._stage(None)
+    return link._squared_norm(kind, gram)
+
+
 def _inner(left: KernelLayer, right: KernelLayer | None) -> Array:
-    left = _in_plain_form(left)
-    values = (
-        left._expansion(None) if right is None else _in_plain_form(right)._expansion(left.centers)
-    )
-    algebra = left.output_algebra
-    coefficients = left.weights
-    if not isinstance(left.kernel, Separable):
-        coefficients = left.algebra.embed(coefficients)
-    return algebra.mul(algebra.adjoint(coefficients), values).sum(axis=0)
+    f, _, gram = left._stage(None)
+    values = f._at_centers(gram) if right is None else right._stage(None).link._values(f._centers)
+    return f.output_algebra.embed(f._paired_with(values))

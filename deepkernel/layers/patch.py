@@ -1,7 +1,7 @@
 """Convolutional layers: one kernel expansion applied to every patch of an image."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from ..algebras import Diagonal
-from ..checks import as_samples, require_count
+from ..checks import require_count
 from ..kernels import PatchMean, Separable
-from ..kernels.matrix_base import require_scalar_kernel
-from .base import Layer, Spec
-from .kernel_layer import KernelLayer
+from ..kernels.base import require_scalar_kernel
+from .base import Layer, Spec, Stage
+from .kernel_layer import KernelLayer, checked_apply
 from .spec import Initializer, LayerSpec
 
 
@@ -32,10 +32,13 @@ class PatchLayer(Layer):
     @property
     def input_kernel(self) -> Separable:
         """The kernel on whole images that the Perron–Frobenius diagnostic uses."""
-        return Separable(self._patch_mean())
+        return Separable(_patch_mean(self))
 
     def apply(self, X: Any) -> Inexact[Array, "n rows columns channels"]:
-        patches = self._patch_mean().patches(as_samples(X, "X"))
+        return checked_apply(self, X)
+
+    def _apply(self, X: Array) -> Array:
+        patches = _patch_mean(self).patches(X)
         rows, columns = (length // self.pool for length in patches.shape[1:3])
         if min(rows, columns) == 0:
             raise ValueError(
@@ -43,20 +46,20 @@ class PatchLayer(Layer):
                 f"pool={self.pool}. Use smaller patches, strides or pools, or fewer layers."
             )
         patches = patches[:, : rows * self.pool, : columns * self.pool]
-        values = self.expansion.apply(jax.lax.collapse(patches, 0, 3))
+        values = self.expansion._apply(jax.lax.collapse(patches, 0, 3))
         windows = values.reshape(len(patches), rows, self.pool, columns, self.pool, -1)
         return windows.mean(axis=(2, 4))
 
-    def expanded(self, pushed: Array | None) -> tuple[Self, Array | None]:
-        plain = dataclasses.replace(self, expansion=self.expansion.expanded(None)[0])
-        return plain, None if pushed is None else plain.apply(pushed)
+    def _stage(self, pushed: Array | None) -> Stage:
+        expansion, _, gram = self.expansion._stage(None)
+        layer = dataclasses.replace(self, expansion=expansion)
+        return Stage(layer, None if pushed is None else layer._apply(pushed), gram)
 
     def squared_norm(self, kind: str = "operator") -> Array:
         return self.expansion.squared_norm(kind)
 
-    def _patch_mean(self) -> PatchMean:
-        assert isinstance(self.expansion.kernel, Separable)
-        return PatchMean(self.expansion.kernel.kernel, self.size, self.stride)
+    def _squared_norm(self, kind: str, gram: Any) -> Array:
+        return self.expansion._squared_norm(kind, gram)
 
 
 class PatchSpec(Spec):
@@ -94,21 +97,13 @@ class PatchSpec(Spec):
         self.size, self.stride = require_count(size, "size"), require_count(stride, "stride")
         self.pool = require_count(pool, "pool")
         self.num_centers = require_count(num_centers, "num_centers")
-        self.expansion = LayerSpec(
-            require_scalar_kernel(kernel),
-            Diagonal(require_count(channels, "channels")),
-            whiten=whiten,
-            skip=False,
-            init=init,
-            jitter=jitter,
-        )
+        parts = require_scalar_kernel(kernel), Diagonal(require_count(channels, "channels"))
+        self.expansion = LayerSpec(*parts, whiten=whiten, skip=False, init=init, jitter=jitter)
 
     def build(
         self, centers: Array, *, is_last: bool, own_centers: bool, key: PRNGKeyArray
     ) -> PatchLayer:
-        assert isinstance(self.expansion.kernel, Separable)
-        cutter = PatchMean(self.expansion.kernel.kernel, self.size, self.stride)
-        patches = jax.lax.collapse(cutter.patches(centers), 0, 3)
+        patches = jax.lax.collapse(_patch_mean(self).patches(centers), 0, 3)
         pick_key, build_key = jax.random.split(key)
         # Most patches of most images are blank, so draw them in proportion to their contrast.
         by_channel = patches.reshape(len(patches), self.size**2, -1)
@@ -117,3 +112,7 @@ class PatchSpec(Spec):
         chosen = jax.random.choice(pick_key, patches, (count,), replace=False, p=contrast)
         expansion = self.expansion.build(chosen, is_last=False, own_centers=True, key=build_key)
         return PatchLayer(expansion, self.size, self.stride, self.pool)
+
+
+def _patch_mean(layer: Any) -> PatchMean:
+    return PatchMean(layer.expansion.kernel.kernel, layer.size, layer.stride)

@@ -7,12 +7,14 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Inexact, PRNGKeyArray
+from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from ..algebras import Algebra
-from ..kernels import MatrixKernel, Separable, as_matrix_kernel
-from ..linalg import least_jitter
+from ..checks import require_type
+from ..kernels import MatrixKernel, as_matrix_kernel
+from ..linalg.jitter import jitter
 from ..parameters import InUnits, frozen
+from ..rkhm.centers import as_centers, unit_of
 from .base import Spec
 from .kernel_layer import KernelLayer, output_algebra
 
@@ -42,23 +44,19 @@ class LayerSpec(Spec):
     def __init__(
         self,
         kernel: Any,
-        algebra: Any,
+        algebra: Algebra,
         *,
         whiten: bool = True,
         skip: bool = True,
-        init: Initializer | float | int | None = None,
-        jitter: float | int = 1e-3,
+        init: Initializer | float | None = None,
+        jitter: float = 1e-3,
     ) -> None:
-        if not isinstance(algebra, Algebra):
-            raise TypeError(f"Expected an algebra, such as algebras.Diagonal(8); got {algebra!r}.")
+        require_type(algebra, Algebra, "algebra", "an algebra, such as algebras.Diagonal(8)")
         if not 0 <= jitter < math.inf:
             raise ValueError(f"jitter must be zero or positive; got {jitter}.")
         self.kernel = as_matrix_kernel(kernel).over(algebra)
-        self.algebra = algebra
-        self.whiten = whiten and isinstance(self.kernel, Separable)
-        self.skip = skip
-        self.init = init
-        self.jitter = float(jitter)
+        self.algebra, self.skip, self.init, self.jitter = algebra, skip, init, float(jitter)
+        self.whiten = whiten and self.kernel._action(algebra) is not None
 
     @classmethod
     def plain(
@@ -76,17 +74,17 @@ class LayerSpec(Spec):
         if has_skip:
             skip = _starting_skip(centers, output_algebra(self.kernel, self.algebra))
             # Beside a skip, the expansion has to move its outputs on the scale of its inputs.
-            unit = unit_of(centers) if isinstance(self.kernel, Separable) else jnp.ones(())
+            unit = unit_of(centers) if self.kernel._action(self.algebra) else jnp.ones(())
             weights = InUnits(weights * unit if self.init is None else weights, unit)
         return KernelLayer(
             self.kernel.adapted_to(centers),
             self.algebra,
             weights,
-            InUnits(centers, unit_of(centers)) if own_centers else None,
+            as_centers(centers) if own_centers else None,
             skip,
             whiten=self.whiten,
             # Fixed here, so that the layer stays the same function when cast to float64.
-            jitter=max(self.jitter, least_jitter(len(centers), centers.dtype)),
+            jitter=jitter(len(centers), centers.dtype, self.jitter, worst_case=True),
         )
 
     def _starting_weights(self, count: int, near_zero: bool, key: PRNGKeyArray) -> Array:
@@ -103,13 +101,6 @@ class LayerSpec(Spec):
             # Without a skip, an inner layer must itself tell its inputs apart.
             deviation = (0.01 if near_zero else 1.0) / (1 if self.whiten else math.sqrt(count))
         return deviation * jax.random.normal(key, shape, dtype)
-
-
-def unit_of(X: Inexact[Array, "n ..."]) -> Float[Array, ""]:
-    """The spread of the coordinates, as a power of two so that scaling by it is exact."""
-    spread = jnp.sqrt(jnp.var(jax.lax.stop_gradient(X), axis=0).mean())
-    exponent = jnp.round(jnp.log2(jnp.where(spread > 0, spread, 1)))
-    return jnp.ldexp(jnp.ones_like(spread), exponent.astype(int))
 
 
 def _starting_skip(X: Array, algebra: Algebra) -> Inexact[Array, "inputs coordinates"]:

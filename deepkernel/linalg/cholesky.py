@@ -12,21 +12,19 @@ from jaxtyping import Array, Inexact
 
 from .basics import adjoint, matmul
 from .derivatives import custom_jvp
+from .jitter import jitter
 
 _BLOCKED_FROM = 800  # rows
 _BLOCKS = 4
 
 
 def unwhiten(
-    gram: Inexact[Array, "n n"], weights: Inexact[Array, "n *k"], jitter: float
+    gram: Inexact[Array, "n n"], weights: Inexact[Array, "n *k"], wanted: float
 ) -> Inexact[Array, "n *k"]:
-    """`L*⁻¹ weights`, where `L L* = gram + jitter·mean(diag gram)·I`; NaN if that is indefinite.
-
-    The jitter is raised to the factorization's rounding error, so a singular `gram` has a factor.
-    """
+    """`L*⁻¹ weights`, where `L L* = gram + jitter·mean(diag gram)·I`; NaN if that is indefinite."""
     size = len(gram)
     scale = gram.ravel()[:: size + 1].real.mean()
-    shift = max(jitter, least_jitter(size, gram.dtype)) * jnp.where(scale == 0, 1, scale)
+    shift = jitter(size, gram.dtype, wanted, worst_case=True) * jnp.where(scale == 0, 1, scale)
     # The same matrix, in the column-major order that LAPACK takes without a copy.
     matrix = adjoint(gram + shift * jnp.eye(size, dtype=gram.dtype))
     factor = jax.lax.linalg.cholesky(jax.lax.stop_gradient(matrix), symmetrize_input=False)
@@ -67,11 +65,6 @@ def _relative_change(factor: Array, change: Array) -> Array:
     )
     share = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
     return share.T * adjoint(whitened)
-
-
-def least_jitter(size: int, dtype: Any) -> float:
-    """Enough for duplicate rows, whose rounding errors all have one sign and so add up."""
-    return 4 * (size + 8) * float(jnp.finfo(dtype).eps)
 
 
 def solve_lower(

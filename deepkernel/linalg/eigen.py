@@ -15,18 +15,20 @@ from jaxtyping import Array, Float, Inexact
 from .basics import adjoint, matmul, safe_sqrt
 from .cholesky import solve_lower
 from .derivatives import custom_jvp
-from .eigensolve import FACTOR_LIMIT, conjugate_gradients, find_top_eigenvector
-from .operators import Hermitian, Matrix
+from .eigensolve import FACTOR_LIMIT, Hermitian, find_top_eigenvector, solve_iteratively
+from .gram import Gram
 
 
-def top_eigenvalue(matrix: Matrix) -> Float[Array, ""]:
-    """The largest eigenvalue of a positive semidefinite matrix."""
-    return generalized_top_eigenvalue(Hermitian(matrix), Hermitian(None, shift=1.0))
+def top_eigenvalue(matrix: Gram | Array | None) -> Float[Array, ""]:
+    """The largest eigenvalue of a positive semidefinite matrix. None is the identity."""
+    return generalized_top_eigenvalue(Hermitian(matrix), Hermitian())
 
 
 @eqx.filter_jit
 def generalized_top_eigenvalue(a: Hermitian, b: Hermitian) -> Float[Array, ""]:
     """`max u*Au / u*Bu` for `A ⪰ 0` and `B ≻ 0`, or NaN where the dtype cannot resolve it."""
+    if a.gram is None and b.gram is None:
+        return jnp.asarray(a.mean_diagonal() / b.mean_diagonal())
     arrays, rest = eqx.partition((a, b), eqx.is_inexact_array)
     vector, trusted = find_top_eigenvector(*eqx.combine(jax.lax.stop_gradient(arrays), rest))
     return _eigenvalue((a, b), jnp.where(trusted, vector, jnp.nan))
@@ -103,7 +105,7 @@ def _solve_off_ties(gap: Any, b: Hermitian, value: Array, rhs: Array) -> Array:
     size, dtype = len(rhs), rhs.dtype
     tie = 32 * jnp.finfo(dtype).eps * value
     if size > FACTOR_LIMIT:
-        return conjugate_gradients(lambda x: gap(x) + tie * b.mv(x), rhs)
+        return solve_iteratively(lambda x: gap(x) + tie * b.mv(x), rhs)
     identity = jnp.eye(size, dtype=dtype)
     whiten = solve_lower(jnp.linalg.cholesky(b.dense(size, dtype)), identity)
     whitened = matmul(whiten, jax.vmap(gap, 0, 1)(whiten.conj()))

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Inexact
 
 from .basics import adjoint, matmul
 from .cholesky import vector_solvers
+from .gram import Dense, Gram
+from .iterative import conjugate_gradients
 from .lanczos import ACCEPTED_RESIDUAL, lanczos
-from .operators import Hermitian
 
 EIGH_LIMIT = 96  # rows up to which a full eigendecomposition is faster than Lanczos
 FACTOR_LIMIT = 4096  # rows up to which a matrix-free operator is made dense
@@ -21,19 +22,49 @@ _MAX_TRUE_RESIDUAL = 3e-2  # holds rounding noise too, which moves λ only to se
 _MAX_NOISE = 0.1  # rounding error of B over its least eigenvalue
 
 
+class Hermitian(eqx.Module):
+    """`scale·gram + shift·I`, without a copy of the matrix. No `gram` means the identity."""
+
+    gram: Gram | None
+    scale: Any
+    shift: Any
+
+    def __init__(self, gram: Any = None, scale: Any = 1.0, shift: Any = 0.0) -> None:
+        self.gram, self.scale, self.shift = (
+            Dense(gram) if eqx.is_array(gram) else gram,
+            scale,
+            shift,
+        )
+
+    def mv(self, vector: Inexact[Array, " n"]) -> Inexact[Array, " n"]:
+        product = vector if self.gram is None else self.gram.mv(vector)
+        return self.scale * product + self.shift * vector
+
+    def dense(self, size: int, dtype: Any) -> Inexact[Array, "n n"]:
+        identity = jnp.eye(size, dtype=dtype)
+        matrix = identity if self.gram is None else self.gram.dense()
+        return self.scale * matrix + self.shift * identity
+
+    def mean_diagonal(self) -> Any:
+        mean = 1 if self.gram is None else self.gram.diagonal().real.mean()
+        return self.scale * mean + self.shift
+
+
 def find_top_eigenvector(
     a: Hermitian, b: Hermitian
 ) -> tuple[Inexact[Array, " n"], Bool[Array, ""]]:
     """The top eigenvector, and whether it converged and the dtype resolves `b`."""
-    size, dtype = max(a.size, b.size), jnp.result_type(a.dtype, b.dtype)
+    grams = [side.gram for side in (a, b) if side.gram is not None]
+    products = [jax.eval_shape(lambda gram=gram: gram.mv(gram.diagonal())) for gram in grams]
+    size, dtype = products[0].size, jnp.result_type(*products)
     # Any generic vector serves. A fixed one keeps this a function of its arguments alone.
     start = jnp.asarray(np.random.default_rng(0).normal(size=size), dtype)
 
-    if b.matrix is None:
+    if b.gram is None:
         vector, residual = _search(a.mv, start)
         return vector, residual <= ACCEPTED_RESIDUAL
 
-    if isinstance(b.matrix, Array) or size <= FACTOR_LIMIT:
+    if b.gram.is_dense or size <= FACTOR_LIMIT:
         factor = jax.lax.linalg.cholesky(b.dense(size, dtype), symmetrize_input=False)
         lower, upper = vector_solvers(factor)
 
@@ -45,7 +76,7 @@ def find_top_eigenvector(
     else:
 
         def solve(vector: Array) -> Array:
-            return conjugate_gradients(b.mv, vector)
+            return solve_iteratively(b.mv, vector)
 
         vector, residual = lanczos(
             lambda vector: solve(a.mv(vector)), start, _tolerance(dtype), metric=b.mv
@@ -58,14 +89,15 @@ def find_top_eigenvector(
     converged = (residual <= ACCEPTED_RESIDUAL) & (
         _dot(error, solve(error)) <= _MAX_TRUE_RESIDUAL**2 * energy
     )
-    return vector, converged & _is_resolved(b, solve, start, (a, b))
+    eps = max(float(jnp.finfo(product.dtype).eps) for product in products)
+    return vector, converged & _is_resolved(b, solve, start, eps)
 
 
-def conjugate_gradients(
+def solve_iteratively(
     matvec: Callable[[Array], Array], rhs: Inexact[Array, " n"]
 ) -> Inexact[Array, " n"]:
-    tolerance = _tolerance(rhs.dtype) / 10
-    return cg(matvec, rhs, tol=tolerance, maxiter=4 * len(rhs))[0]
+    limits = _tolerance(rhs.dtype) / 10, 4 * len(rhs)
+    return conjugate_gradients(lambda at: (at.residual, matvec(at.direction)), rhs, *limits)[0]
 
 
 def _tolerance(dtype: Any) -> float:
@@ -85,10 +117,9 @@ def _search(apply: Callable[[Array], Array], start: Array) -> tuple[Array, Array
 
 
 def _is_resolved(
-    b: Hermitian, solve: Callable[[Array], Array], probe: Array, pencil: tuple[Hermitian, ...]
+    b: Hermitian, solve: Callable[[Array], Array], probe: Array, eps: float
 ) -> Bool[Array, ""]:
     """Whether rounding the entries leaves even the least eigenvalue of `b` nearly intact."""
-    eps = max(float(jnp.finfo(side.dtype).eps) for side in pencil if side.matrix is not None)
     # Independent errors in n×n entries have an operator norm near √n times their size.
     least_resolved = eps * len(probe) ** 0.5 * b.mean_diagonal() / _MAX_NOISE
 

@@ -79,6 +79,11 @@ def widened(tree: PyTree) -> PyTree:
         return _cast(tree, 64)
 
 
+def rounded(array: Any) -> Any:
+    """In JAX's default precision."""
+    return compiled_in_float64(jnp.positive, array) if is_widened(array) else array
+
+
 def is_widened(tree: PyTree) -> bool:
     """Whether it holds JAX arrays of more digits than JAX now computes with."""
     return any(

@@ -12,6 +12,9 @@ from jaxtyping import Array, PyTree, Shaped
 
 from .. import devices
 
+_TILE_COLUMNS = 4096
+_HELD_WHOLE = 16  # tiles; a smaller product is not worth computing twice
+
 
 def map_rows(
     function: Callable[[Any], Array], rows: PyTree[Array], row_cost: int
@@ -28,17 +31,21 @@ def map_rows(
     )
 
 
-def gram_tile_rows(columns: int) -> int:
-    """How many rows of a Gram matrix to hold at once."""
-    return max(1, devices.by_platform(cpu=2**20, accelerator=2**26) // max(columns, 1))
+def tile_rows(columns: int, *, for_moments: bool = False) -> int:
+    """How many rows of a Gram matrix to hold at once.
+
+    A tile of a sum of `columns×columns` moments must be large beside its own result.
+    """
+    rows = devices.by_platform(cpu=2**20, accelerator=2**26) // max(columns, 1)
+    return max(rows, _TILE_COLUMNS if for_moments else 1)
 
 
-def map_tiles(function: Callable[..., Array], size: int, *arrays: Array) -> Shaped[Array, "n ..."]:
+def map_tiles(function: Callable[..., Any], size: int, *arrays: Array) -> Any:
     """A row-wise `function` of `arrays`, on `size` rows at a time."""
     if len(arrays[0]) <= size:
         return function(*arrays)
     whole, rest = _in_tiles(size, arrays)
-    mapped = jax.lax.map(lambda tile: jax.checkpoint(function)(*tile), whole)
+    mapped = jax.lax.map(jax.checkpoint(lambda tile: function(*tile)), whole)
     mapped = jax.lax.collapse(mapped, 0, 2)
     return jnp.concatenate([mapped, function(*rest)]) if len(rest[0]) else mapped
 
@@ -57,6 +64,18 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
         return jax.tree.map(jnp.add, total, jax.checkpoint(function)(*tile)), None
 
     return jax.lax.scan(add, total, whole)[0]
+
+
+def tiled_product(product: Callable[..., Array], X: Array, Z: Array | None, c: Array) -> Array:
+    """`product(X, Z, c)`, which sums over the rows of `Z` and `c`. No `Z` means `X` itself."""
+    if len(X) <= _HELD_WHOLE * devices.device_count() * tile_rows(len(c)):
+        return product(X, Z, c)
+    centers, columns = X if Z is None else Z, min(len(c), _TILE_COLUMNS)
+
+    def rows(X: Array) -> Array:
+        return sum_tiles(lambda Z, c: product(X, Z, c), columns, centers, c)
+
+    return map_tiles(rows, tile_rows(columns), X)
 
 
 def _in_tiles(size: int, arrays: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:

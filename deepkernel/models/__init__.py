@@ -2,8 +2,7 @@
 
 from .bound_estimate import BoundEstimate, estimate_bound
 from .deep_rkhm import DeepRKHM
-from .prediction import predict
 from .predictor import Predictor
 from .scaling import Scaler, Warp
 
-__all__ = ["BoundEstimate", "DeepRKHM", "Predictor", "Scaler", "Warp", "estimate_bound", "predict"]
+__all__ = ["BoundEstimate", "DeepRKHM", "Predictor", "Scaler", "Warp", "estimate_bound"]

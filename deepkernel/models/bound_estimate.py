@@ -8,12 +8,11 @@ from jaxtyping import Array, Float
 
 from .. import bounds, linalg
 from ..checks import as_samples, require_choice, require_finite
-from ..kernels import MatrixKernel, Separable
-from ..layers import KernelLayer, PatchLayer
+from ..layers import PatchLayer
 from ..layers.kernel_layer import NORM_KINDS
-from ..perron_frobenius import DEFAULT_RIDGE
+from ..protocol import expanded
+from ..transfer import DEFAULT_RIDGE
 from .deep_rkhm import DeepRKHM
-from .prediction import prepared
 
 
 class BoundEstimate(eqx.Module):
@@ -58,23 +57,20 @@ def estimate_bound(
     """
     require_choice(kind, NORM_KINDS, "kind")
     if any(isinstance(link, PatchLayer) for link in model.chain):
-        raise ValueError(
-            "The bound does not cover patch layers. model.pf_norm is their diagnostic."
-        )
+        raise ValueError("The bound does not cover patch layers. Their diagnostic is pf_norm.")
     if model.head is not None and y is not None:
         raise ValueError("The bound does not cover a head, so it has no gap to give. Leave y out.")
-    model = prepared(model)
+    model = expanded(model)
     activations = model.activations(X)
     X, features, outputs = activations[0], activations[-2], activations[-1]
     if jnp.iscomplexobj(outputs):
         raise ValueError("The bound holds for real outputs, and this model's are complex.")
     last = model.chain[-1]
-    assert isinstance(last, KernelLayer)
     pf_norm = model.pf_norm(X, ridge)
 
     # A vvRKHS has one dimension for each entry of the output, an RKHM one for each row.
-    width = last.algebra.dim if kind == "operator" else outputs[0].size
-    first = model.chain[0].kernel if model.input_kernel is None else model.input_kernel
+    width = len(jnp.atleast_1d(outputs[0])) if kind == "operator" else outputs[0].size
+    first = model.chain[0].input_kernel if model.input_kernel is None else model.input_kernel
     factors = {
         "pf_norm": pf_norm,
         "last_norm": last.norm(kind),
@@ -82,7 +78,7 @@ def estimate_bound(
         "n": len(X),
     }
     rademacher = bounds.rademacher_bound(**factors)
-    factors["kernel_bound"] = _diagonal_sizes(last.kernel, features)[1].max()
+    factors["kernel_bound"] = _diagonal_sizes(last.input_kernel, features)[1].max()
     gap = target_bound = energy = None
     if y is not None:
         y = as_samples(y, "y")
@@ -113,14 +109,9 @@ def estimate_bound(
 
 
 @eqx.filter_jit
-def _diagonal_sizes(
-    kernel: MatrixKernel, X: Array
-) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
+def _diagonal_sizes(kernel: Any, X: Array) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
     """The mean diagonal entry and the operator norm of each `k(x, x)`."""
-    if isinstance(kernel, Separable):
-        scalar, a = kernel.kernel.diag(X).real, kernel.a
-        if a is None:
-            return scalar, scalar
-        return scalar * jnp.diagonal(a).real.mean(), scalar * linalg.top_eigenvalue(a)
-    values = kernel.diag(X)
+    values = kernel._reduced().diag(X)
+    if values.ndim == 1:
+        return values.real, values.real
     return jnp.diagonal(values, axis1=1, axis2=2).real.mean(axis=1), linalg.operator_norm(values)

@@ -5,82 +5,61 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
 import paramax
 from jaxtyping import Array, PRNGKeyArray
 
-from ..checks import (
-    as_inexact,
-    as_samples,
-    is_traced,
-    require_choice,
-    require_count,
-    require_sample_shape,
-    working_dtype,
-)
+from ..checks import as_samples, require_choice, require_sample_shape, require_type
 from ..kernels import MatrixKernel
-from ..layers import KernelLayer, Layer, Spec, apply_link
-from ..layers.spec import unit_of
-from ..parameters import InUnits, frozen, replace
-from ..sampling import shuffled_indices
+from ..kernels.common import AbstractKernel
+from ..layers.base import Layer, Spec, staged
+from ..parameters import frozen
+from ..rkhm.centers import as_centers, random_centers
 
 CENTER_CHOICES = ("propagated", "all", "free")
 _DEFAULT_CENTERS = 128
 
 
+def check_links(links: Sequence[Any], input_kernel: Any) -> None:
+    require_type(links, Sequence, "layers", "a list of LayerSpecs")
+    if len(links) == 0 or not isinstance(links[-1], Spec):
+        raise ValueError("layers must end in a LayerSpec. A module after it goes in head=.")
+    for link in links:
+        if isinstance(link, AbstractKernel) or not (isinstance(link, Spec) or callable(link)):
+            raise TypeError(f"A layer is a LayerSpec(kernel, algebra) or a module; got {link!r}.")
+    if input_kernel is not None and isinstance(links[0], Spec):
+        raise ValueError("The first layer's kernel is the kernel on the inputs: drop input_kernel.")
+
+
 def choose_centers(X: Any, centers: Any, num_centers: int | None, key: PRNGKeyArray) -> Array:
-    """The starting centers, among checked inputs. Only they go to the device."""
+    """The starting centers, among checked inputs."""
     if isinstance(centers, str):
         require_choice(centers, CENTER_CHOICES, "centers, unless it is an array,")
-    if not isinstance(centers, str) or centers == "all":
-        points = as_samples(X if isinstance(centers, str) else paramax.unwrap(centers), "centers")
-        if num_centers not in (None, len(points)):
-            raise ValueError(f"centers= gives {len(points)} centers, so leave num_centers out.")
-        return require_sample_shape(points, X.shape[1:], "centers")
-    count = _DEFAULT_CENTERS if num_centers is None else require_count(num_centers, "num_centers")
-    rows = eqx.filter_jit(shuffled_indices)(key, len(X), min(count, len(X)))
-    if is_traced((X, rows)):
-        return as_inexact(X)[rows]
-    return jax.device_put(np.asarray(X)[np.asarray(rows)].astype(working_dtype(X.dtype)))
+        if centers != "all":
+            return random_centers(X, _DEFAULT_CENTERS if num_centers is None else num_centers, key)
+    points = as_samples(X if isinstance(centers, str) else paramax.unwrap(centers), "centers")
+    if num_centers not in (None, len(points)):
+        raise ValueError(f"centers= gives {len(points)} centers, so leave num_centers out.")
+    return require_sample_shape(points, X.shape[1:], "centers")
 
 
 @eqx.filter_jit
 def build_chain(
-    points: Array,
-    links: Sequence[Any],
-    input_kernel: MatrixKernel | None,
-    *,
-    free: bool,
-    train_centers: bool,
-    key: PRNGKeyArray,
+    points: Array, links: Sequence[Any], input_kernel: Any, free: bool, trains: bool, key: Array
 ) -> tuple[tuple[Any, ...], Any, MatrixKernel | None]:
     """The built links, the centers to push through them, and the kernel on the inputs."""
-    centers = None if free else InUnits(points, unit_of(points))
-    if input_kernel is not None:
-        input_kernel = frozen(input_kernel.adapted_to(points))
-    chain = []
-    for depth, (link, link_key) in enumerate(
-        zip(links, jax.random.split(key, len(links)), strict=True)
-    ):
+    centers, chain = as_centers(points, trains), []
+    input_kernel = None if input_kernel is None else frozen(input_kernel.adapted_to(points))
+    keys = jax.random.split(key, len(links))
+    for depth, link in enumerate(links):
         if isinstance(link, Spec):
-            link = link.build(
-                points, is_last=depth == len(links) - 1, own_centers=free, key=link_key
-            )
-            if isinstance(link, KernelLayer) and free and not train_centers:
-                link = replace(link, lambda layer: layer.centers, frozen(link.centers))
+            is_last = depth == len(links) - 1
+            link = link.build(points, is_last=is_last, own_centers=free and trains, key=keys[depth])
+        if free and isinstance(link, Layer):
+            link = link.with_centers(as_centers(points, trains))
         chain.append(link)
-        points = push(paramax.unwrap(link), points)[1]
-    if not any(isinstance(link, KernelLayer) for link in chain):
-        centers = None  # no layer would use them
-    return tuple(chain), centers if train_centers else frozen(centers), input_kernel
-
-
-def push(link: Any, points: Array | None) -> tuple[Any, Any]:
-    """An unwrapped link in expanded form, and `points` on its far side."""
-    if isinstance(link, Layer):
-        return link.expanded(points)
-    return link, None if points is None else jnp.asarray(apply_link(link, points))
+        points = staged(paramax.unwrap(link), points).pushed
+    are_used = any(isinstance(x, Layer) and x.with_centers(centers) is not x for x in chain)
+    return tuple(chain), centers if are_used else None, input_kernel
 
 
 class PushedCenters(paramax.AbstractUnwrappable[Array]):
@@ -92,5 +71,5 @@ class PushedCenters(paramax.AbstractUnwrappable[Array]):
     def unwrap(self) -> Array:
         points = self.centers
         for link in self.links:
-            points = push(link, points)[1]
+            points = staged(link, points).pushed
         return points

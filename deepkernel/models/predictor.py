@@ -6,15 +6,14 @@ from typing import Any
 import equinox as eqx
 import numpy as np
 
+from .. import chunks
 from ..checks import require_no_dates, require_type
-from .prediction import NotFinite, gathered, predict
+from ..linalg import tile_rows
+from ..protocol import Finished, expanded
 from .scaling import Scaler
 
-_LEAST_BLOCK = 1024  # rows
-_BLOCK_NUMBERS = 2**18  # outputs
 
-
-class Predictor(eqx.Module):
+class Predictor(Finished):
     """`model`, taking inputs and giving targets or labels as they stand in the data."""
 
     model: Any
@@ -25,17 +24,17 @@ class Predictor(eqx.Module):
 
     def __check_init__(self) -> None:
         for label in self.labels or ():
-            require_type(
-                label, str | int | float, "A label", "text or a number, which can be saved"
-            )
+            require_type(label, str | int | float, "A label", "text or a number")
 
     def scaled(self, X: Any) -> np.ndarray:
         """The inputs for `model`. A data frame's columns are matched by name."""
         return self.inputs.apply(self._by_position(X))
 
     def predict(self, X: Any) -> np.ndarray:
+        forward = expanded(self.model).forward
+
         def answers(inputs: np.ndarray) -> np.ndarray:
-            outputs = np.asarray(predict(self.model, inputs))
+            outputs = np.asarray(chunks.predict(forward, inputs))
             if self.labels is not None:
                 return np.asarray(self.labels)[outputs.argmax(axis=-1)]
             return outputs if self.targets is None else self.targets.invert(outputs)
@@ -55,13 +54,5 @@ class Predictor(eqx.Module):
         """`function` of the scaled rows, in memory that beyond its results does not grow."""
         X = self.inputs.checked(self._by_position(X))
         outputs = len(self.labels or ()) if self.targets is None else self.targets.offset.size
-        width = max(outputs, self.inputs.offset.size // 16, 16)
-        size = _LEAST_BLOCK * max(1, _BLOCK_NUMBERS // (_LEAST_BLOCK * width))
-
-        def block(start: int) -> Any:
-            try:
-                return function(self.inputs.apply(X[start : start + size]))
-            except NotFinite as error:
-                raise NotFinite(start + error.args[0]) from None
-
-        return gathered(map(block, range(0, max(len(X), 1), size)), len(X))
+        size = 1024 * max(1, tile_rows(max(4 * outputs, self.inputs.offset.size // 4, 64)) // 1024)
+        return chunks.in_chunks(lambda rows: function(self.inputs.apply(rows)), X, size)

@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -14,11 +13,12 @@ import safetensors.numpy
 from ..atomic import replacing
 from ..checks import require_type
 from .migrations import FORMAT_VERSION, migrated
-from .structure import describe, entries, first_difference, is_array, rebuild
+from .structure import Mismatch, completed, describe, filled, matched, rebuild
 from .tensors import ModelFileError, restored, stored
 
 MAX_HEADER_BYTES = 2**22
 MAX_DEPTH = 200  # of the JSON; a module or container takes two levels
+_SIGNS_OF_DAMAGE = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 def save(path: str | os.PathLike[str], model: Any) -> None:
@@ -58,17 +58,12 @@ def load(path: str | os.PathLike[str], like: Any = None) -> Any:
     classes, settings, shapes and dtypes must all match the file's.
     """
     try:
-        return _load(path, like)
+        return completed(_load(path, like))
+    except Mismatch as error:
+        raise ModelFileError(f"{path} does not match the template: {error}.") from None
     except ModelFileError:
         raise
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except (safetensors.SafetensorError, *_SIGNS_OF_DAMAGE) as error:
         raise ModelFileError(
             f"{path} is damaged or not a model file ({error}). Restore it from a copy."
         ) from error
@@ -83,21 +78,8 @@ def _load(path: str | os.PathLike[str], like: Any) -> Any:
 
     if like is None:
         return rebuild(description, read)
-    expected, arrays = describe(like)
-    if difference := first_difference(description, json.loads(json.dumps(expected))):
-        raise ModelFileError(f"{path} does not match the template: {difference}.")
-    # One object may stand in several places of a template, so give each place its own.
-    marked = jax.tree.map(lambda leaf: np.zeros(0) if is_array(leaf) else leaf, like)
-    names = {id(marker): name for name, marker in describe(marked)[1].items()}
-    saved = entries(description)
-
-    def fill(marker: Any) -> Any:
-        if not is_array(marker):
-            return marker
-        name = names[id(marker)]
-        return read({**saved[name], "host": not isinstance(arrays[name], jax.Array)})
-
-    return jax.tree.map(fill, marked)
+    entries = dict(matched(description, json.loads(json.dumps(describe(like)[0]))))
+    return filled(like, {name: read(entry) for name, entry in entries.items()})
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
@@ -118,7 +100,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Any, dict[str, np.ndarray]]:
         raise ModelFileError(f"{path} has changed since it was saved. Restore it from a copy.")
     description = json.loads(structure)
     _require_shallow(path, description)
-    return migrated(description, version), tensors
+    return migrated(description, tensors, version), tensors
 
 
 def _require_small_header(path: Any, first_bytes: bytes) -> None:

@@ -6,14 +6,14 @@ described so that it can be compared with a template.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from .tags import BY_CLASS, BY_NAME
+from .tags import TAGS, tag_names
 from .tensors import ModelFileError, entry_of
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -44,11 +44,13 @@ def describe(model: Any) -> tuple[Any, dict[str, Any]]:
             return {"dict": parts(sorted(node.items()))}
         if isinstance(node, eqx.Module):
             fields = [(f.name, getattr(node, f.name)) for f in dataclasses.fields(node)]
-            if type(node) in BY_CLASS or type(node).__module__.startswith(_PACKAGE):
+            tag = tag_names().get(type(node))
+            if tag or type(node).__module__.startswith(_PACKAGE):
                 # Underscores mark what is private to the code, which is no concern of the format.
                 fields = [(name.lstrip("_"), value) for name, value in fields]
-            if type(node) in BY_CLASS:
-                return {"type": BY_CLASS[type(node)].name, "fields": parts(fields)}
+            if tag:
+                kept = (field for field in fields if field[0] not in TAGS[tag].computed)
+                return {"type": tag, "fields": parts(kept)}
             return {"foreign": type(node).__qualname__, "fields": parts(fields)}
         children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
         if children and children[0][1] is not node:
@@ -77,16 +79,14 @@ def rebuild(description: Any, read: Callable[[dict[str, Any]], Any], path: str =
             return tuple(parts) if "tuple" in description else parts
         case {"dict": items}:
             return {key: rebuild(item, read, f"{path}[{key!r}]") for key, item in items.items()}
-        case {"type": name, "fields": fields} if name in BY_NAME:
-            cls = BY_NAME[name].cls
+        case {"type": name, "fields": fields} if name in TAGS:
+            cls, fields = TAGS[name].cls, fields | dict.fromkeys(TAGS[name].computed)
             attributes = {f.name.lstrip("_"): f.name for f in dataclasses.fields(cls)}
             if set(attributes) != set(fields):
                 raise ModelFileError(f"{path} does not have the fields of a {name}.")
             module = object.__new__(cls)  # as in unflattening a pytree, no constructor runs
             for field, attribute in attributes.items():
-                object.__setattr__(
-                    module, attribute, rebuild(fields[field], read, f"{path}.{field}")
-                )
+                vars(module)[attribute] = rebuild(fields[field], read, f"{path}.{field}")
             return module
         case {"foreign": name}:
             raise ModelFileError(
@@ -99,45 +99,53 @@ def rebuild(description: Any, read: Callable[[dict[str, Any]], Any], path: str =
             return description
 
 
-def first_difference(saved: Any, template: Any, path: str = "model") -> str | None:
-    """Where two descriptions first differ, in words."""
-    pairs: list[tuple[str, Any, Any]]
-    saved, template = map(_without_storage, (saved, template))
+def filled(like: Any, arrays: Mapping[str, Any]) -> Any:
+    """`like` with other arrays, by the names that `describe` gives to its own."""
+    # One object may stand in several places of a template, so give each place its own.
+    marked = jax.tree.map(lambda leaf: np.zeros(0) if is_array(leaf) else leaf, like)
+    found = {id(marker): arrays[name] for name, marker in describe(marked)[1].items()}
+    return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), marked)
+
+
+def completed(model: Any) -> Any:
+    """`model` with the fields that files leave out computed again."""
+
+    def lacks_fields(node: Any) -> bool:
+        return type(node) in tag_names() and bool(TAGS[tag_names()[type(node)]].computed)
+
+    def complete(node: Any) -> Any:
+        if not lacks_fields(node):
+            return node
+        inside = jax.tree.map(completed, node, is_leaf=lambda x: x is not node and lacks_fields(x))
+        return inside._completed()
+
+    return jax.tree.map(complete, model, is_leaf=lacks_fields)
+
+
+def matched(saved: Any, template: Any, path: str = "model") -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name of each of the template's arrays, and the file's entry for it.
+
+    Raises `Mismatch` where the two descriptions first differ.
+    """
+    if all(isinstance(node, dict) and {"array", "host"} <= set(node) for node in (saved, template)):
+        yield template["array"], {**saved, "host": template["host"]}
+        saved, template = (
+            {key: node.get(key) for key in ("shape", "dtype", "generator")}
+            for node in (saved, template)
+        )
     if isinstance(saved, dict) and isinstance(template, dict) and saved.keys() == template.keys():
-        wrappers = ("fields", "tuple", "list", "dict", "type", "foreign")
-        pairs = [
-            (path if key in wrappers else f"{path}.{key}", saved[key], template[key])
-            for key in saved
-        ]
+        for key in saved:
+            is_wrapper = key in ("fields", "tuple", "list", "dict", "type", "foreign")
+            yield from matched(saved[key], template[key], path if is_wrapper else f"{path}.{key}")
     elif isinstance(saved, list) and isinstance(template, list) and not path.endswith(".shape"):
         if len(saved) != len(template):
-            return (
-                f"{path} has {len(saved)} entries in the file and {len(template)} in the template"
-            )
-        pairs = [
-            (f"{path}[{i}]", *pair) for i, pair in enumerate(zip(saved, template, strict=True))
-        ]
-    elif saved == template:
-        return None
-    else:
-        return f"{path} is {saved!r:.80} in the file and {template!r:.80} in the template"
-    differences = (first_difference(left, right, where) for where, left, right in pairs)
-    return next(filter(None, differences), None)
+            counts = f"{len(saved)} entries in the file and {len(template)} in the template"
+            raise Mismatch(f"{path} has {counts}")
+        for index, pair in enumerate(zip(saved, template, strict=True)):
+            yield from matched(*pair, f"{path}[{index}]")
+    elif saved != template:
+        raise Mismatch(f"{path} is {saved!r:.80} in the file and {template!r:.80} in the template")
 
 
-def _without_storage(node: Any) -> Any:
-    if not (isinstance(node, dict) and "array" in node and "host" in node):
-        return node
-    return {key: value for key, value in node.items() if key not in ("host", "widened")}
-
-
-def entries(description: Any) -> dict[str, dict[str, Any]]:
-    """What `description` says of each array, by name."""
-    match description:
-        case {"array": name}:
-            return {name: description}
-        case {"tuple": parts} | {"list": parts}:
-            return {name: entry for part in parts for name, entry in entries(part).items()}
-        case {"dict": parts} | {"fields": parts}:
-            return entries({"list": parts.values()})
-    return {}
+class Mismatch(Exception):
+    pass

@@ -1,106 +1,65 @@
 """The classes that a file can name. A tag belongs to the format, and outlives a class's name."""
 
+import functools
+import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
-
-import paramax
-
-from .. import algebras, blend, gp, kernels, layers, models, parameters, regularizers
-from ..gp.covariance import Covariance
-from ..gp.posterior import CenterBasis
-from ..kernels.base import _Function
-from ..linalg.systems import CholeskySystem, KroneckerSystem
-from ..models.building import PushedCenters
-from ..objective import Objective
 
 
 class Tag(NamedTuple):
     name: str
-    cls: type
+    home: str  # where the class lies now. It is a text, since some lie above this part.
     added: Mapping[str, Any] = {}  # fields that earlier files lack, and their values there
+    computed: tuple[str, ...] = ()  # fields that files leave out, and `_completed` makes again
+
+    @property
+    def cls(self) -> type:
+        return pkgutil.resolve_name(self.home)
 
 
-def indexed(tags: Iterable[Tag]) -> tuple[dict[str, Tag], dict[type, Tag]]:
-    by_name, by_class = {}, {}
+def indexed(tags: Iterable[Tag]) -> dict[str, Tag]:
+    table: dict[str, Tag] = {}
     for tag in tags:
-        if tag.name in by_name or tag.cls in by_class:
+        if any(tag.name == other.name or tag.home == other.home for other in table.values()):
             raise ValueError(f"The tag {tag.name!r}, or its class, stands twice in the table.")
-        by_name[tag.name] = by_class[tag.cls] = tag
-    return by_name, by_class
+        table[tag.name] = tag
+    return table
 
 
-BY_NAME, BY_CLASS = indexed(
+def _alike(module: str, names: str) -> list[Tag]:
+    """Classes whose names still are their tags."""
+    return [Tag(name, f"deepkernel.{module}:{name}") for name in names.split()]
+
+
+TAGS = indexed(
     [
-        Tag("Frozen", paramax.NonTrainable),
-        Tag("InUnits", parameters.InUnits),
-        Tag("Positive", parameters.Positive),
-        Tag("PositiveDefinite", parameters.PositiveDefinite),
-        Tag("Unset", parameters.Unset),
-        # Algebras
-        Tag("BlockDiagonal", algebras.BlockDiagonal),
-        Tag("Circulant", algebras.Circulant),
-        Tag("Diagonal", algebras.Diagonal),
-        Tag("Full", algebras.Full),
-        # Kernels
-        Tag("Composed", kernels.Composed),
-        Tag("Heat", kernels.Heat),
-        Tag("Laplacian", kernels.Laplacian),
-        Tag("Linear", kernels.Linear),
-        Tag("Matern12", kernels.Matern12),
-        Tag("Matern32", kernels.Matern32),
-        Tag("Matern52", kernels.Matern52),
-        Tag("MatrixPolynomial", kernels.MatrixPolynomial),
-        Tag("MatrixProduct", kernels.MatrixProduct),
-        Tag("MatrixScaled", kernels.MatrixScaled),
-        Tag("MatrixSum", kernels.MatrixSum),
-        Tag("PatchMean", kernels.PatchMean),
-        Tag("Periodic", kernels.Periodic),
-        Tag("Polynomial", kernels.Polynomial),
-        Tag("Product", kernels.Product),
-        Tag("RBF", kernels.RBF),
-        Tag("RationalQuadratic", kernels.RationalQuadratic),
-        Tag("Scaled", kernels.Scaled),
-        Tag("Separable", kernels.Separable),
-        Tag("Sum", kernels.Sum),
-        Tag("_Function", _Function),
-        # Deep models
-        Tag("BoundEstimate", models.BoundEstimate),
-        Tag("ConvNet", layers.ConvNet),
-        Tag("DeepRKHM", models.DeepRKHM),
-        Tag("Dense", layers.Dense),
-        Tag("KernelLayer", layers.KernelLayer),
-        Tag("LayerSpec", layers.LayerSpec),
-        Tag("PatchLayer", layers.PatchLayer),
-        Tag("PatchSpec", layers.PatchSpec),
-        Tag("Predictor", models.Predictor),
-        Tag("PushedCenters", PushedCenters),
-        Tag("Scaler", models.Scaler, {"warp": None}),
-        Tag("Warp", models.Warp),
-        # Objectives
-        Tag("GramSpectrum", regularizers.GramSpectrum),
-        Tag("Objective", Objective),
-        Tag("PerronFrobenius", regularizers.PerronFrobenius),
-        Tag("RKHMNorm", regularizers.RKHMNorm),
-        # Closed forms
-        Tag("CenterBasis", CenterBasis),
-        Tag("CholeskySystem", CholeskySystem),
-        Tag("ClassifierPosterior", gp.ClassifierPosterior),
-        Tag("Covariance", Covariance),
-        Tag("EmpiricalMeasure", gp.EmpiricalMeasure),
-        Tag("Expansion", gp.Expansion),
-        Tag("GaussianMeasure", gp.GaussianMeasure),
-        Tag("GaussianProcess", gp.GaussianProcess),
-        Tag("GaussianProcessClassifier", gp.GaussianProcessClassifier),
-        Tag("KernelRidge", gp.KernelRidge),
-        Tag("KroneckerSystem", KroneckerSystem),
-        Tag("MercerExpansion", gp.MercerExpansion),
-        Tag("Posterior", gp.Posterior),
-        Tag("UniformMeasure", gp.UniformMeasure),
-        # The estimators' models
-        Tag("Blend", blend.Blend),
-        Tag("BlendClassifier", blend.BlendClassifier),
-        Tag("BlendRegressor", blend.BlendRegressor),
-        Tag("LocalKriging", blend.LocalKriging),
-        Tag("Member", blend.Member),
+        Tag("Frozen", "paramax:NonTrainable"),
+        *_alike("parameters", "InUnits Positive PositiveDefinite Unset"),
+        *_alike("algebras", "BlockDiagonal Circulant Diagonal Full"),
+        *_alike("kernels", "Heat Laplacian Linear Matern12 Matern32 Matern52 Periodic Polynomial"),
+        *_alike("kernels", "RBF RationalQuadratic Composed PatchMean Product Scaled Sum"),
+        *_alike("kernels", "MatrixPolynomial MatrixProduct MatrixScaled MatrixSum Separable"),
+        *_alike("kernels.base", "_Function"),
+        *_alike(
+            "rkhm", "EmpiricalMeasure Expansion GaussianMeasure MercerExpansion UniformMeasure"
+        ),
+        *_alike("layers", "ConvNet Dense KernelLayer LayerSpec PatchLayer PatchSpec"),
+        *_alike("models", "BoundEstimate DeepRKHM Predictor Warp"),
+        *_alike("models.building", "PushedCenters"),
+        Tag("Scaler", "deepkernel.models:Scaler", added={"warp": None}),
+        *_alike("objective", "Objective"),
+        *_alike("regularizers", "GramSpectrum PerronFrobenius RKHMNorm"),
+        *_alike("gp", "GaussianProcess GaussianProcessClassifier KernelRidge"),
+        *_alike("gp.posterior", "CenterBasis"),
+        Tag("ClassifierPosterior", "deepkernel.gp:ClassifierPosterior", computed=("factors",)),
+        Tag("Posterior", "deepkernel.gp:Posterior", computed=("system",)),
+        *_alike("estimators.blend", "Blend Member"),
+        *_alike("estimators.kriging", "LocalKriging"),
+        *_alike("estimators.predictors", "BlendClassifier BlendRegressor"),
     ]
 )
+
+
+@functools.cache
+def tag_names() -> dict[type, str]:
+    return {tag.cls: tag.name for tag in TAGS.values()}

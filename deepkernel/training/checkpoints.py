@@ -11,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..gp.base import ClosedFormModel
+from ..parameters import compiled
+from ..protocol import as_model
 from ..serialization import ModelFileError, load, save
+from ..serialization.structure import describe, filled
 from . import identity
 from .core import State
 from .dispatch import Dispatcher
 from .log import Log
+from .validation import EarlyStopping
 
 _CHANGING = ("params", "optimizer_state", "step", "_last_good")
 
@@ -67,9 +70,9 @@ class Checkpoint:
                 "probes": self.probes,
                 "batches": self.dispatcher.feed.digest_until(log.step),
                 "last": _arrays(log.state),
-                "best": None if log.patience is None else _arrays(log.best),
+                "best": None if log.patience is None else _arrays(log.stopping.best),
                 "history": log.history(),
-                "scores": np.array(list(log.scores.items()), float),
+                "scores": np.array(list(log.stopping.scores.items()), float),
                 "stop_reason": log.stop_reason,
             }
             save(self.path, content)
@@ -84,12 +87,14 @@ class Checkpoint:
         saved = load(self.path)
         if not isinstance(saved, dict) or "checkpoint" not in saved:
             raise ModelFileError(f"{self.path} is not a checkpoint. Give checkpoint= its own path.")
+        saved |= {name: _by_path(start.state, saved[name]) for name in ("last", "best")}
         self._refuse(self._changes_at_the_start(saved))
         state = _restored(start.state, saved["last"])
         best = state if saved["best"] is None else _restored(start.state, saved["best"])
         scores = {int(step): float(score) for step, score in saved["scores"]}
         chunks = (saved["history"],) if saved["history"] else ()
-        log = Log(state, best, start.patience, chunks, scores, saved["stop_reason"])
+        stopping = EarlyStopping(best, int(best.step), scores)
+        log = Log(state, stopping, start.patience, chunks, saved["stop_reason"])
         self._refuse(self._changes_on_the_way(saved, log))
         return log
 
@@ -121,7 +126,8 @@ class Checkpoint:
         if not self._can_retake(saved):
             return []
         if "probes" not in saved:  # format 1, in which a later step may have raised the noise
-            log = dataclasses.replace(log, state=self.start.state, best=self.start.state)
+            first = dataclasses.replace(log.stopping, best=self.start.state)
+            log = dataclasses.replace(log, state=self.start.state, stopping=first)
         else:
             feed = self.dispatcher.feed
             feed.skip_to(max(log.step - 1, 0))
@@ -135,10 +141,11 @@ class Checkpoint:
 
     def _can_retake(self, saved: dict[str, Any]) -> bool:
         """Format 1 computed a closed form in float32, even where that gave other values."""
-        model, feed = self.start.state.model, self.dispatcher.feed
-        if "probes" in saved or not isinstance(model, ClosedFormModel):
+        model, feed = as_model(self.start.state.model), self.dispatcher.feed
+        if "probes" in saved or not model.conditions_on_data:
             return True
-        return bool(model._float32_suffices(jnp.asarray(feed.rows.take(slice(feed.batch_size))[0])))
+        X = jnp.asarray(feed.rows.take(slice(feed.batch_size))[0])
+        return bool(compiled(model._float32_suffices, X))
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
@@ -148,17 +155,28 @@ class Checkpoint:
             )
 
 
-def _arrays(state: State) -> dict[str, list[Any]]:
-    return {name.lstrip("_"): jax.tree.leaves(getattr(state, name)) for name in _CHANGING}
+def _changing(state: State) -> dict[str, Any]:
+    return {name.lstrip("_"): getattr(state, name) for name in _CHANGING}
 
 
-def _shapes(arrays: dict[str, list[Any]]) -> Any:
+def _arrays(state: State) -> dict[str, Any]:
+    return describe(_changing(state))[1]
+
+
+def _by_path(like: State, saved: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Formats 1 and 2 list each part's leaves. Lists of another length stay, and match nothing."""
+    if saved is None or not isinstance(saved["step"], list):
+        return saved
+    leaves, structure = jax.tree.leaves(saved), jax.tree.structure(_changing(like))
+    if len(leaves) != structure.num_leaves:
+        return saved
+    return describe(jax.tree.unflatten(structure, leaves))[1]
+
+
+def _shapes(arrays: dict[str, Any]) -> Any:
     return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), arrays)
 
 
-def _restored(like: State, arrays: dict[str, list[Any]]) -> State:
-    parts = {
-        name: jax.tree.unflatten(jax.tree.structure(getattr(like, name)), arrays[name.lstrip("_")])
-        for name in _CHANGING
-    }
-    return dataclasses.replace(like, **parts)
+def _restored(like: State, arrays: dict[str, Any]) -> State:
+    parts = filled(_changing(like), arrays)
+    return dataclasses.replace(like, **{name: parts[name.lstrip("_")] for name in _CHANGING})

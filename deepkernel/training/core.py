@@ -15,11 +15,9 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
 from .. import devices
 from ..checks import is_traced, require_count, require_key, require_type
-from ..gp.base import ClosedFormModel
-from ..gp.precision import Conditioned
-from ..models import Predictor
 from ..objective import Objective
 from ..parameters import partition
+from ..protocol import Finished
 from .batches import Resident, Rows, Window
 
 History = dict[str, Array]
@@ -70,16 +68,12 @@ def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKey
 
 
 def require_model(model: Any) -> None:
-    if isinstance(model, State) or isinstance(getattr(model, "state", None), State):
+    is_opaque = jax.tree_util.all_leaves([model]) and not eqx.is_array(model)
+    if isinstance(model, Finished | State) or is_opaque:
         raise TypeError(
-            f"Expected a model; got a {type(model).__name__}. Pass its .model to start from there, "
-            "or give a State to dk.training.run to go on with its optimizer's state."
-        )
-    is_estimator = hasattr(model, "get_params") and not isinstance(model, eqx.Module)
-    if isinstance(model, Predictor | Conditioned) or is_estimator:
-        raise TypeError(
-            f"A {type(model).__name__} is not trained by gradient. Pass a DeepRKHM (a Predictor "
-            "has its own at .model) or a closed-form model, or call an estimator's own fit."
+            f"A {type(model).__name__} is not trained by gradient. Pass a DeepRKHM or a closed "
+            "form. A FitResult, a State and a Predictor have theirs at .model, dk.training.run "
+            "goes on from a State, and an estimator has its own fit."
         )
 
 
@@ -92,9 +86,7 @@ def require_untraced(tree: Any) -> None:
 
 
 def _init_optimizer(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
-    return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), optimizer.init(params)
-    )
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(params))
 
 
 def run(
@@ -122,12 +114,7 @@ def run(
 
 def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     if objective is None:
-        return getattr(model, "default_objective", Objective())
-    if isinstance(model, ClosedFormModel) and isinstance(objective, Objective):
-        raise TypeError(
-            "A closed-form model fits its training data by itself. Its objectives are "
-            "gp.negative_log_marginal_likelihood and gp.leave_one_out_error."
-        )
+        return getattr(model, "default_objective", None) or Objective()
     try:
         inspect.signature(objective).bind("model", "batch", key=None)
     except TypeError:
@@ -171,10 +158,19 @@ def advance(
         return devices.joined(jax.lax.scan(step_or_idle, state, length=steps))
 
 
-def _blank(term: jax.ShapeDtypeStruct) -> Array:
-    return jnp.full(
-        term.shape, jnp.nan if jnp.issubdtype(term.dtype, jnp.inexact) else 0, term.dtype
+def update(
+    optimizer: Any, state: PyTree, params: PyTree, value: Array, gradient: PyTree, function: Any
+) -> tuple[PyTree, PyTree]:
+    """Optax's update, with what line searches and plateau schedules ask for."""
+    extras = {"value": value, "grad": gradient, "value_fn": function}
+    updates, new = optax.with_extra_args_support(optimizer).update(
+        gradient, state, params, **extras
     )
+    return updates, optax.tree.cast_like(new, state)
+
+
+def _blank(term: jax.ShapeDtypeStruct) -> Array:
+    return jnp.full_like(term, jnp.nan if jnp.issubdtype(term.dtype, jnp.inexact) else 0)
 
 
 def _step(
@@ -191,14 +187,13 @@ def _step(
 
     (value, terms), gradient = jax.value_and_grad(value_and_terms, has_aux=True)(state.params)
     gradient = jax.tree.map(jnp.conj, gradient)  # JAX's is the conjugate of the ascent direction
-    updates, optimizer_state = optax.with_extra_args_support(optimizer).update(
-        gradient,
+    updates, optimizer_state = update(
+        optimizer,
         state.optimizer_state,
         state.params,
-        # What line searches and plateau schedules ask for.
-        value=value,
-        grad=gradient,
-        value_fn=lambda params: value_and_terms(params)[0],
+        value,
+        gradient,
+        lambda x: value_and_terms(x)[0],
     )
     params = optax.apply_updates(state.params, updates)
 
@@ -208,7 +203,7 @@ def _step(
     return dataclasses.replace(
         state,
         params=optax.tree.where(is_finite, params, last_good),
-        optimizer_state=optax.tree.cast_like(optimizer_state, state.optimizer_state),
+        optimizer_state=optimizer_state,
         step=state.step + is_finite,
         diverged=~is_finite,
         _last_good=last_good,

@@ -16,8 +16,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .. import devices
 from ..checks import NumericalError, require_count, require_type
-from ..gp.base import ClosedFormModel
 from ..objective import Objective
+from ..protocol import Model, as_model
 from .batches import Feed, Rows
 from .checkpoints import Checkpoint
 from .core import checked_objective, init, require_model, require_untraced
@@ -25,8 +25,9 @@ from .dispatch import Dispatcher
 from .log import Log
 from .progress import progress_bar
 from .results import FitResult, Progress, TrainingInterrupted
-from .validation import scorer
+from .validation import EarlyStopping, scorer
 
+LEARNING_RATE, CLIP = 2e-2, 1.0
 _ROWS_FOR_SHAPES = 1024
 
 
@@ -85,16 +86,16 @@ def fit(
     objective = checked_objective(objective, model)
     check = functools.partial(_check_rows, model, objective)
     feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check)
-    if isinstance(model, ClosedFormModel):
-        _check_closed_form(model, feed, validates=validation is not None)
+    if conditions_on_data := as_model(model).conditions_on_data:
+        _check_conditioning(model, feed, validates=validation is not None)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
     score = None if validation is None else scorer(validation, feed.rows, objective, metric, key)
     start = init(model, optimizer, key=key)
     require_untraced(start)
-    log = Log(start, start, patience)
+    log = Log(start, EarlyStopping(start), patience)
     if score is not None:
         log = log.validated(score(model))
-        if math.isnan(log.scores[0]):
+        if math.isnan(log.stopping.scores[0]):
             raise NumericalError("The starting model's validation score is NaN. Check the metric.")
     dispatcher = Dispatcher(feed, objective, optimizer, min(check_every, steps))
     file = None
@@ -103,7 +104,7 @@ def fit(
         log = file.resume()
     bar = progress_bar(log.step, steps, progress)
     # A closed form spends its time in LAPACK, which then gains from its threads.
-    with bar, nullcontext() if isinstance(model, ClosedFormModel) else devices.undivided_cores():
+    with bar, nullcontext() if conditions_on_data else devices.undivided_cores():
 
         def show(report: Progress) -> None:
             bar.set_postfix(report.metrics, refresh=False)
@@ -132,17 +133,15 @@ def _train(
             metrics = {name: float(row.mean()) for name, row in recent.items()}
             if score is not None:
                 log = log.validated(score(log.state.model))
-                metrics["validation"] = log.scores[log.step]
+                metrics["validation"] = log.stopping.scores[log.step]
             report = Progress(log.step, log.state.model, metrics)
             asked = any([_is_true(callback(report)) for callback in callbacks])  # noqa: C419 (all must run)
             if asked or log.is_out_of_patience or log.step == steps:
-                reason = (
-                    "callback" if asked else "patience" if log.is_out_of_patience else "finished"
-                )
+                reason = "patience" if log.is_out_of_patience else "finished"
                 state, terms = dispatcher.one_more(log.state)  # none has tried the last update
                 if not np.isfinite(terms["objective"][0]):
                     log.recorded(state, terms)
-                log = dataclasses.replace(log, stop_reason=reason)
+                log = dataclasses.replace(log, stop_reason="callback" if asked else reason)
             checked = log
             if file is not None and (file.is_due or log.stop_reason):
                 file.write(log)
@@ -174,18 +173,19 @@ def _check_rows(model: Any, objective: Any, rows: Rows) -> None:
         objective.check_data(model, X, rows.y if rows.y.size == len(rows.y) else y)
 
 
-def _check_closed_form(model: ClosedFormModel, feed: Feed, validates: bool) -> None:
+def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
     """Refuse wrong shapes, wrong labels and a lack of memory before the first step."""
     if validates and feed.stream is not None:
         raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
     seen = feed.rows.take(slice(None if validates else feed.batch_size))
-    eqx.filter_eval_shape(lambda: model.condition(*map(np.asarray, seen)))
+    eqx.filter_eval_shape(model._predictor, lambda: map(np.asarray, seen))
 
 
-def default_optimizer(steps: int, learning_rate: float = 2e-2) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adam(warmup_cosine(learning_rate, steps))
-    )
+def default_optimizer(
+    steps: int, learning_rate: float = LEARNING_RATE
+) -> optax.GradientTransformation:
+    adam = optax.adam(warmup_cosine(learning_rate, steps))
+    return optax.chain(optax.clip_by_global_norm(CLIP), adam)
 
 
 def warmup_cosine(peak: float, steps: int) -> optax.Schedule:

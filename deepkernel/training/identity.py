@@ -14,6 +14,7 @@ import optax
 from jaxtyping import Array, PyTree
 
 from ..serialization.structure import describe
+from .core import update
 from .dispatch import Dispatcher
 from .log import Log
 
@@ -65,10 +66,8 @@ def optimizer_responses(optimizer: Any, log: Log, steps: int) -> np.ndarray:
     counts = np.r_[np.full(2 * _FAINT + points, -1), np.linspace(0, steps - 1, points)]
     # No slope shows weight decay alone, a faint one Adam's epsilon, and varied ones the rest.
     slopes = np.r_[np.repeat([0, 1e-8], _FAINT), 10 ** (3 * np.sin(np.arange(2 * points)) - 1)]
-    state = log.state
-    return np.asarray(
-        _responses(optimizer, state.optimizer_state, state.params, counts.astype(np.int32), slopes)
-    )
+    start = log.state.optimizer_state, log.state.params
+    return np.asarray(_responses(optimizer, *start, counts.astype(np.int32), slopes))
 
 
 @eqx.filter_jit
@@ -82,26 +81,15 @@ def _responses(optimizer: Any, start: PyTree, like: PyTree, counts: Any, slopes:
             return slope * optax.tree.norm(params, squared=True) / 2
 
         def aged(leaf: Array) -> Array:
-            return (
-                jnp.where(count < 0, leaf, count.astype(leaf.dtype)) if _is_counter(leaf) else leaf
-            )
+            is_counter = leaf.ndim == 0 and jnp.issubdtype(leaf.dtype, jnp.signedinteger)
+            return jnp.where(count < 0, leaf, count.astype(leaf.dtype)) if is_counter else leaf
 
         gradient = jax.tree.map(lambda leaf: slope.astype(leaf.dtype) * leaf, params)
-        updates, state = optax.with_extra_args_support(optimizer).update(
-            gradient,
-            jax.tree.map(aged, state),
-            params,
-            value=bowl(params),
-            grad=gradient,
-            value_fn=bowl,
-        )
-        return optax.tree.cast_like(state, start), optax.tree.norm(updates)
+        state = jax.tree.map(aged, state)
+        updates, state = update(optimizer, state, params, bowl(params), gradient, bowl)
+        return state, optax.tree.norm(updates)
 
     return jax.lax.scan(response, start, (counts, slopes))[1]
-
-
-def _is_counter(leaf: Any) -> bool:
-    return leaf.ndim == 0 and jnp.issubdtype(leaf.dtype, jnp.signedinteger)
 
 
 def same_responses(saved: np.ndarray, now: np.ndarray) -> bool:
@@ -144,10 +132,11 @@ def retakes_last_step(log: Log, dispatcher: Dispatcher) -> bool:
 
 def retakes_scores(log: Log, start: Log, score: Callable[[Any], float]) -> bool:
     """Whether the first, the best and the last model validate as recorded."""
-    scores = {int(state.step): state for state in (log.best, log.state)}
-    scores = {step: score(state.model) for step, state in scores.items() if step} | start.scores
-    recorded = np.array(list(log.scores.values()))
-    return all(_is_among(recorded, log.scores[step], now) for step, now in scores.items())
+    scores = {int(state.step): state for state in (log.stopping.best, log.state)}
+    scores = {step: score(state.model) for step, state in scores.items() if step}
+    saved, scores = log.stopping.scores, scores | start.stopping.scores
+    recorded = np.array(list(saved.values()))
+    return all(_is_among(recorded, saved[step], now) for step, now in scores.items())
 
 
 def _is_among(series: np.ndarray, saved: Any, now: Any) -> bool:

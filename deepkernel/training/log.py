@@ -1,7 +1,6 @@
 """The host's record of a run."""
 
-import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 
 from .core import State
 from .results import FitResult, TrainingDiverged
+from .validation import EarlyStopping
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,9 @@ class Log:
     """Immutable, so that Ctrl-C cannot catch it half updated."""
 
     state: State
-    best: State
+    stopping: EarlyStopping
     patience: int | None
     chunks: tuple[dict[str, np.ndarray], ...] = ()
-    scores: dict[int, float] = field(default_factory=dict)
     stop_reason: str | None = None  # once the run is over
 
     @property
@@ -28,10 +27,7 @@ class Log:
 
     @property
     def is_out_of_patience(self) -> bool:
-        if self.patience is None:
-            return False
-        best = int(self.best.step)
-        return sum(step > best for step in self.scores) >= self.patience
+        return self.patience is not None and self.stopping.checks_since_best >= self.patience
 
     def recorded(self, state: State, terms: dict[str, np.ndarray]) -> Self:
         """With one more dispatch, or an error if that diverged."""
@@ -45,17 +41,16 @@ class Log:
         return log
 
     def validated(self, score: float) -> Self:
-        is_best = score < self.scores.get(int(self.best.step), math.inf)
-        best = self.state if is_best else self.best
-        return replace(self, best=best, scores={**self.scores, self.step: score})
+        return replace(self, stopping=self.stopping.scored(self.step, self.state, score))
 
     def history(self, first_chunk: int = 0) -> dict[str, np.ndarray]:
         return jax.tree.map(lambda *rows: np.concatenate(rows), *self.chunks[first_chunk:] or [{}])
 
     def result(self, reason: str) -> FitResult:
-        steps, values = np.array(list(self.scores)), np.array(list(self.scores.values()))
-        validation = {"step": steps, "value": values} if self.scores else {}
-        model = (self.state if self.patience is None else self.best).model
+        scores = self.stopping.scores
+        steps, values = np.array(list(scores)), np.array(list(scores.values()))
+        validation = {"step": steps, "value": values} if scores else {}
+        model = (self.state if self.patience is None else self.stopping.best).model
         return FitResult(model, self.history(), validation, self.state, reason)
 
 

@@ -1,20 +1,38 @@
-"""Scoring a model on held-out data."""
+"""Scoring a model on held-out data, and keeping the best."""
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from ..checks import NumericalError, require_type
-from ..gp.base import ClosedFormModel
 from ..losses import aligned_targets
-from ..models import predict
 from ..objective import Objective
+from ..protocol import as_model
 from .batches import Rows
 from .core import evaluate
+
+
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping:
+    """The scores by step, and the first candidate that had the lowest."""
+
+    best: Any = None
+    best_step: int = 0
+    scores: dict[int, float] = dataclasses.field(default_factory=dict)
+
+    def scored(self, step: int, candidate: Any, score: float) -> Self:
+        is_best = score < self.scores.get(self.best_step, math.inf)
+        best = (candidate, step) if is_best else (self.best, self.best_step)
+        return type(self)(*best, {**self.scores, step: score})
+
+    @property
+    def checks_since_best(self) -> int:
+        return sum(step > self.best_step for step in self.scores)
 
 
 def scorer(
@@ -26,20 +44,12 @@ def scorer(
         metric = objective.loss
 
     def score(model: Any) -> float:
+        chosen = as_model(model).default_metric if metric is None else metric
         try:
-            if isinstance(model, ClosedFormModel):  # it predicts once it has seen data
-                posterior = model.condition(*training.take())
-                if metric is None:
-                    return float(posterior.loss(X, y))
-                is_classifier = hasattr(posterior, "predict_proba")  # a metric takes logits
-                outputs = (
-                    jnp.log(posterior.predict_proba(X)) if is_classifier else posterior.predict(X)
-                )
-            elif metric is None:
+            if chosen is None:
                 return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
-            else:
-                outputs = predict(model, X)
-            return float(metric(outputs, aligned_targets(outputs, y)))
+            outputs = as_model(model)._predictor(training.take)(X)
+            return float(chosen(outputs, aligned_targets(outputs, y)))
         except NumericalError:
             return math.nan  # if the model is at fault, the next step says so and keeps the work
 

@@ -3,13 +3,14 @@ import json
 import re
 from pathlib import Path
 
+import equinox as eqx
 import numpy as np
 import pytest
 from support.commands import CONFIG, run, train
 
 import deepkernel as dk
 from deepkernel import datasets
-from deepkernel.config import read_config
+from deepkernel.cli.config import read_config
 from deepkernel.models import Scaler
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -80,7 +81,10 @@ def test_a_diverged_run_keeps_its_last_good_model_and_the_others_go_on(folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"rbf"', '"gauss"', r"model.layers\[0\].kernel.type: 'gauss' is not one of 'rbf', 'lap"),
+        ('"rbf"', '"gauss"', r"model.layers\[0\].kernel.type: 'gauss' is not one of 'rbf', .*'lap"),
+        ('"rbf"', '"rbf", lengthscale = -1', r"layers\[0\]: lengthscale must be positive"),
+        ('"rbf"', '"rbf", variance = "big"', r"layers\[0\].kernel.variance: .*number"),
+        ('"rbf"', '"heat", variance = 2', r"kernel: unknown key 'variance'; .* time, normalized"),
         ("steps", "stpes", "training: unknown key 'stpes'; the valid keys are steps, batch_size"),
         ("steps = 200", 'optimizer = "adm"', "training.optimizer: .*'adam', 'adamw' or 'sgd'"),
         ("steps = 200", "steps = 0", "training.steps: .*greater than 0"),
@@ -128,3 +132,10 @@ def test_nested_kernel_tables(folder):
     built = read_config(Path("run.toml"))["default"].model.layers[0].build().kernel
     np.testing.assert_array_equal(built.left.a, np.kron(np.eye(2), np.ones((2, 2))))
     assert built.right.kernel.period == pytest.approx(3)
+
+
+def test_a_kernel_reaches_configs_by_its_constructor_alone(folder):
+    table = '{ type = "scaled", scale = 3, kernel = { type = "polynomial", degree = 4 } }'
+    Path("run.toml").write_text(CONFIG.replace('{ type = "rbf" }', table))
+    built = read_config(Path("run.toml"))["default"].model.layers[0].build().kernel.kernel
+    assert eqx.tree_equal(built, 3.0 * dk.kernels.Polynomial(4))

@@ -12,7 +12,7 @@ import pytest
 from support.commands import CONFIG, train
 
 import deepkernel as dk
-from deepkernel.experiments import trial
+from deepkernel.cli import trial
 
 
 def outcome(out):
@@ -66,7 +66,7 @@ def test_a_killed_run_resumes_to_the_same_model():
     checkpoint = Path("out/checkpoints/default-seed0.safetensors")
     for step in (1, 400, 900):
         with subprocess.Popen([*command, "--out", "out", "--resume"]) as run:
-            while not checkpoint.exists() or dk.load(checkpoint)["last"]["step"][0] < step:
+            while not checkpoint.exists() or dk.load(checkpoint)["last"]["step"] < step:
                 assert run.poll() is None
                 time.sleep(0.01)
             run.send_signal(signal.SIGSTOP)

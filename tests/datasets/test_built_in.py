@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from deepkernel import datasets
-from deepkernel.config.data import Mnist
+from deepkernel.cli.config.data import Mnist
 from deepkernel.datasets import mnist_files
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (30, 28, 28), dtype=np.uint8)

@@ -1,15 +1,16 @@
 import csv
 from pathlib import Path
-from types import SimpleNamespace
 
 import duckdb
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.commands import CONFIG, run, train
 
 import deepkernel as dk
 from deepkernel import datasets
-from deepkernel.config.data import File
+from deepkernel.cli.config.data import File
+from deepkernel.models import Scaler
 
 CLEAN = "size,weight,kind\n1.5,2,a\n-3,4e2,b\n5,6.25,a\n7,8,b\n"
 NUMBERS = [[1.5, 2], [-3, 400], [5, 6.25], [7, 8]]
@@ -305,8 +306,10 @@ def test_booleans_are_zero_and_one():
 
 
 def test_predict_takes_the_options_and_refuses_ragged_rows(monkeypatch):
-    model = SimpleNamespace(columns=("Unnamed: 0", "area"), predict=lambda X: X.sum(axis=1))
-    monkeypatch.setattr("deepkernel.cli.load", lambda path: model)
+    model = dk.Predictor(
+        jnp.sum, Scaler.from_data(np.ones((1, 2)), "none"), columns=("Unnamed: 0", "area")
+    )
+    monkeypatch.setattr("deepkernel.cli.commands.load", lambda path: model)
     Path("new.csv").write_text("Unnamed: 0~area\n1~1,400\n\n2~950\n")
     run("predict", "model", "new.csv", "--out", "y.npy", "--separator", "~", "--thousands", ",")
     assert np.load("y.npy").tolist() == [1401, 952]

@@ -18,8 +18,8 @@ from support import reference
 from support.reference import assert_close, normal
 
 import deepkernel as dk
-from deepkernel.blend import LocalKriging
 from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor, calibration
+from deepkernel.estimators.kriging import LocalKriging
 
 QUICK = {"depth": 2, "members": 2, "steps": np.int64(100)}
 NOISE = np.array([0.1, 300.0])

@@ -119,7 +119,7 @@ def test_bad_input_is_named():
         (lambda: posterior.integrate(gp.GaussianMeasure()), "EmpiricalMeasure"),
         (lambda: gp.UniformMeasure(1, 0), "high − low"),
         (lambda: gp.GaussianMeasure(0, [[1, 2], [2, 1]]), "semidefinite"),
-        (lambda: gp.EmpiricalMeasure([0, 1], [1]), "each of 2 points"),
+        (lambda: gp.EmpiricalMeasure([0, 1], [1]), "each of 2 samples"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -89,7 +89,8 @@ def dense_gp(formula, X, Y, X_new, centers, noise):
 def test_algebra_valued_kernels_match_dense_block_matrices(
     name, is_sparse, is_complex, x64, rng, monkeypatch
 ):
-    monkeypatch.setattr(sparse, "_CHUNK", 3)
+    monkeypatch.setattr(sparse, "_PILOT_ROWS", 3)
+    monkeypatch.setattr(dk.linalg, "tile_rows", lambda columns, **_: 3)
     kernel, formula = matrix_kernel(name, is_complex)
     X, X_new, centers = (normal(rng, n, 3, 3, is_complex=is_complex) for n in (7, 2, 4))
     Y, centers = normal(rng, 7, 3, 2, is_complex=is_complex), centers if is_sparse else None
@@ -259,7 +260,10 @@ def test_fit_learns_which_input_is_irrelevant(kind, num_centers, tmp_path, rng):
     assert result.validation["value"][-1] < result.validation["value"][0] / 3
     saved = result.model, result.model.condition(X, y)
     dk.save(tmp_path / "gp", saved)
-    assert eqx.tree_equal(dk.load(tmp_path / "gp"), saved)
+    model, posterior = dk.load(tmp_path / "gp")
+    assert eqx.tree_equal((model, posterior.predict(X_new)), (saved[0], predict(X_new)))
+    # A file holds no factor, and the one that is computed again may differ in its last digits.
+    assert_close(posterior.mean_and_variance(X_new)[1], saved[1].mean_and_variance(X_new)[1], 1e-6)
 
 
 def test_deep_kernel_learning_through_rkhm_layers(x64, rng):

@@ -6,7 +6,8 @@ from scipy import stats
 from support.reference import assert_close, check_derivatives, normal, with_eigenvalues
 
 from deepkernel import linalg
-from deepkernel.linalg.cholesky import vector_solvers
+from deepkernel.linalg.basics import large_matmul
+from deepkernel.linalg.cholesky import unwhiten, vector_solvers
 from deepkernel.sampling import shuffled_indices
 
 SPECTRA = {
@@ -73,7 +74,7 @@ def test_second_derivative_is_finite_at_ties(matrix):
 @pytest.mark.parametrize("scale", [0.0, 1e-12, 1.0, 1e12])
 @pytest.mark.rounding
 def test_a_singular_gram_has_a_cholesky_factor(scale):
-    inverse = linalg.unwhiten(jnp.full((300, 300), scale), jnp.eye(300), 0.0)
+    inverse = unwhiten(jnp.full((300, 300), scale), jnp.eye(300), 0.0)
     factor = np.linalg.inv(np.asarray(inverse, float)).T
     jitter = 4 * 308 * 2.0**-23 * (scale or 1)
     assert_close(factor @ factor.T, scale + jitter * np.eye(300), 2e-5)
@@ -83,7 +84,7 @@ def test_a_singular_gram_has_a_cholesky_factor(scale):
 def test_large_products_have_the_plain_gradient(shape, x64, rng):
     n, m, k = shape
     left, right, weights = (rng.normal(size=size) for size in ((n, m), (m, k), (n, k)))
-    gradient = jax.grad(lambda *pair: (weights * linalg.large_matmul(*pair)).sum(), (0, 1))
+    gradient = jax.grad(lambda *pair: (weights * large_matmul(*pair)).sum(), (0, 1))
     by_left, by_right = jax.jit(gradient)(left, right)
     assert_close(by_left, weights @ right.T, 1e-12)
     assert_close(by_right, left.T @ weights, 1e-12)

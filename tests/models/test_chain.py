@@ -10,8 +10,7 @@ from support.reference import assert_close, normal, perturbed, to_matrix, wide
 from support.samples import matrix_kernel, small_model
 
 import deepkernel as dk
-from deepkernel import algebras, kernels
-from deepkernel.models import prediction
+from deepkernel import algebras, chunks, kernels
 
 KEY = jax.random.key(0)
 
@@ -200,9 +199,11 @@ def test_replace_reaches_into_a_layer(rng):
 def test_prediction_is_chunked_and_sees_few_shapes(rng, monkeypatch):
     X = normal(rng, 2500, 2)
     model = perturbed(small_model(X[:20]), rng)
-    whole, shapes, forward = np.asarray(model.forward(X)), set(), prediction.forward
+    whole, shapes, forward = np.asarray(model.forward(X)), set(), chunks._in_tiles
     assert_close(jax.jit(lambda X: model.predict(X))(X), whole, 1e-5)
-    monkeypatch.setattr(prediction, "forward", lambda m, X: shapes.add(X.shape) or forward(m, X))
+    monkeypatch.setattr(
+        chunks, "_in_tiles", lambda f, X, *rest: shapes.add(X.shape) or forward(f, X, *rest)
+    )
     for count in (1, 2, 17, 100, 129, 1025, 2500):
         assert_close(model.predict(X[:count]), whole[:count], 1e-5)
     assert model.predict(X[:0]).shape == (0, 1)

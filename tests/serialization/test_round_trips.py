@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import saved
 from support.forging import rewrite
 from support.reference import normal, perturbed
 from support.samples import matrix_kernel, small_model
 
 import deepkernel as dk
-from deepkernel import algebras, kernels
+from deepkernel import algebras, estimators, kernels
 from deepkernel.serialization import tags
 
 KEY = jax.random.key(0)
@@ -93,8 +94,8 @@ def test_damaged_and_newer_files_are_refused(path):
         with pytest.raises(dk.ModelFileError, match=message):
             dk.load(path)
     path.write_bytes(whole)
-    rewrite(path, format_version="3")
-    with pytest.raises(dk.ModelFileError, match="version 3.*Upgrade"):
+    rewrite(path, format_version="4")
+    with pytest.raises(dk.ModelFileError, match="version 4.*Upgrade"):
         dk.load(path)
 
 
@@ -144,13 +145,42 @@ def test_a_tag_belongs_to_one_class(path):
     Linear.__module__ = "deepkernel.elsewhere"
     dk.save(path, kernels.Linear())
     assert type(dk.load(path)) is kernels.Linear
-    for twin in (tags.Tag("Linear", Linear), tags.Tag("Other", kernels.Linear)):
+    for twin in (tags.Tag("Linear", "a:Linear"), tags.Tag("Other", "deepkernel.kernels:Linear")):
         with pytest.raises(ValueError, match="twice"):
-            tags.indexed([*tags.BY_NAME.values(), twin])
+            tags.indexed([*tags.TAGS.values(), twin])
 
 
 def test_every_public_class_has_a_tag():
-    modules = [dk, algebras, kernels, dk.layers, dk.gp, dk.blend, dk.regularizers]
+    modules = [dk, algebras, kernels, dk.layers, dk.gp, estimators, dk.rkhm, dk.regularizers]
     public = [getattr(module, name) for module in modules for name in module.__all__]
     classes = {x for x in public if inspect.isclass(x) and issubclass(x, eqx.Module)}
-    assert {x for x in classes if not inspect.isabstract(x)} - set(tags.BY_CLASS) == set()
+    assert {x for x in classes if not inspect.isabstract(x)} - set(tags.tag_names()) == set()
+
+
+def test_a_file_holds_no_factor_and_no_error_text(path, rng):
+    inputs = normal(rng, 300, 2)
+    for model in (dk.gp.GaussianProcess, dk.gp.GaussianProcessClassifier):
+        dk.save(path, model(kernels.RBF(1.0)).condition(inputs, inputs[:, 0] > 0))
+        assert path.stat().st_size < 300 * 300
+    dk.save(path, dk.positive(2.0, name="The width"))
+    assert b"width" not in path.read_bytes()
+
+
+@pytest.mark.parametrize("centers", [None, X[:5]])
+def test_an_ensemble_of_posteriors_round_trips(centers, path):
+    def posterior(noise):
+        return dk.gp.GaussianProcess(kernels.RBF(), noise, centers=centers).condition(X, X[:, 0])
+
+    ensemble = eqx.filter_vmap(posterior)(jnp.array([1e-3, 0.3]))
+    dk.save(path, {"all": ensemble})
+    variances = eqx.filter_vmap(lambda posterior: posterior.mean_and_variance(X + 0.1)[1])
+    np.testing.assert_allclose(variances(dk.load(path)["all"]), variances(ensemble), rtol=1e-5)
+
+
+def test_an_estimators_model_loads_without_scikit_learn():
+    script = (
+        "import sys, numpy, deepkernel; sys.modules['sklearn'] = None;"
+        "print(deepkernel.load(sys.argv[1]).predict(numpy.ones((3, 4))).shape)"
+    )
+    file = saved.FILES / "format_1" / "regressor.safetensors"
+    assert subprocess.check_output([sys.executable, "-c", script, file], text=True) == "(3,)\n"

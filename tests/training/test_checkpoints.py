@@ -173,3 +173,17 @@ def test_a_full_disk_keeps_the_checkpoint_and_the_work(tmp_path, monkeypatch):
     assert caught.value.result.state.step == 20
     assert len(dk.load(tmp_path / "run")["history"]["loss"]) == 15
     assert list(tmp_path.iterdir()) == [tmp_path / "run"]
+
+
+def test_a_checkpoints_arrays_are_found_by_path(path):
+    def objective(model, batch, *, key):
+        return least_squares(model["a"] + 2 * model["b"], batch, key=key)
+
+    options = {**OPTIONS, "objective": objective}
+    start = {"a": jnp.zeros(2), "b": jnp.ones(2)}
+    result = dk.fit(start, X, y, checkpoint=path, **options)
+    last = dk.load(path)["last"]
+    np.testing.assert_array_equal(last["params.b"], result.model["b"])
+    np.testing.assert_array_equal(
+        last["optimizer_state.0.mu.a"], result.state.optimizer_state[0].mu["a"]
+    )

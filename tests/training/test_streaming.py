@@ -15,7 +15,7 @@ from support.samples import matrix_kernel, small_model
 
 import deepkernel as dk
 from deepkernel import gp, kernels, losses
-from deepkernel.kernels import common, matrix_base
+from deepkernel.linalg import tiling
 from deepkernel.training import batches
 
 SGD = {"objective": least_squares, "optimizer": optax.sgd(0.1), "key": KEY}
@@ -108,9 +108,10 @@ def test_a_late_label_beyond_the_classes_is_named():
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(common, "_TILE_COLUMNS", 4)
-    monkeypatch.setattr(matrix_base, "_WHOLE_PRODUCT", 0)
-    monkeypatch.setattr("deepkernel.linalg.gram_tile_rows", lambda columns: 5)
+    monkeypatch.setattr(tiling, "_TILE_COLUMNS", 4)
+    monkeypatch.setattr(tiling, "_HELD_WHOLE", 0)
+    for module in (tiling, dk.linalg):
+        monkeypatch.setattr(module, "tile_rows", lambda columns, **_: 5)
 
 
 def test_tiled_products_and_their_derivatives(x64, small_tiles, rng):

@@ -14,7 +14,11 @@ from support.samples import matrix_kernel
 import deepkernel as dk
 from deepkernel import kernels, linalg
 from deepkernel.linalg import eigen, eigensolve
-from deepkernel.perron_frobenius import pf_norm_between
+from deepkernel.transfer import pf_norm_between
+
+
+def norm_between(K_in, X, K_out, Y):
+    return pf_norm_between(K_in._reduced().operator(X), K_out._reduced().operator(Y))
 
 
 def chain_of_grams(rng, n):
@@ -109,7 +113,7 @@ def test_norm_between_algebra_valued_kernels(first, second, is_complex, toleranc
     (K_in, f), (K_out, g) = matrix_kernel(first, is_complex), matrix_kernel(second, is_complex)
     X, Y = jnp.asarray(normal(rng, 2, 40, 3, 3, is_complex=is_complex))
     grams = reference.gram(f, reference.wide(X)), reference.gram(g, reference.wide(Y))
-    norm = jax.jit(pf_norm_between)(K_in, X, K_out, Y)
+    norm = jax.jit(norm_between)(K_in, X, K_out, Y)
     assert_close(norm, reference.pf_norm(*grams), 10 * tolerance)
 
 
@@ -125,7 +129,7 @@ def test_separable_kernels_need_only_scalar_grams(rng):
         (a, 4 * np.eye(3), 8),
     ]:
         K_in, K_out = (kernels.Separable(kernels.RBF(), a=m) for m in (a_in, a_out))
-        assert_close(pf_norm_between(K_in, X, K_out, Y), scalar * factor**0.5, 1e-4)
+        assert_close(norm_between(K_in, X, K_out, Y), scalar * factor**0.5, 1e-4)
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Errors on held-out data, beside the peers that are installed."""

@@ -1,0 +1,1 @@
+"""The generalization bound, against Monte Carlo and against measured gaps."""

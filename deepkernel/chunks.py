@@ -1,0 +1,90 @@
+"""Running a function of rows on any number of them, in fixed memory and with few compilations."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Shaped
+
+from . import checks, devices, linalg
+from .linalg.float64 import is_widened
+
+Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
+
+
+def predict(
+    function: Function, X: Any, shape: tuple[int, ...] | None = None, mesh: Mesh | None = None
+) -> Shaped[Array, "n ..."]:
+    """`function` of a user's samples of `shape`, in chunks that are split over `mesh`."""
+    X = checks.checked_samples(X, "X")
+    X = X if shape is None else checks.require_sample_shape(X, shape)
+    sizes = devices.by_platform(cpu=(16, 128, 1024), accelerator=(128, 1024, 16384))
+    if checks.is_traced((function, X)):
+        if mesh is not None:
+            raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
+        X = checks.with_all_digits(X, "X") if is_widened(function) else checks.as_inexact(X)
+        return _in_tiles(function, X, sizes[-1], None)
+    mesh = devices.row_mesh(mesh)
+    sizes = [size * (1 if mesh is None else mesh.size) for size in sizes]
+    size = next((size for size in sizes if size >= len(X)), sizes[-1])
+    return jax.device_put(padded_chunks(function, X, size, mesh))
+
+
+def padded_chunks(function: Function, X: Any, size: int, mesh: Mesh | None = None) -> Any:
+    """`function`, compiled for `size` rows, on any number of them. Its results come as NumPy."""
+    is_wide, function = is_widened(function), devices.replicate(function, mesh)
+    dtype = np.result_type(X.dtype, np.float64) if is_wide else checks.working_dtype(X.dtype)
+
+    def launch(rows: np.ndarray) -> Any:
+        # Padding and joining in NumPy: in JAX, each new length would compile them again.
+        padding = [(0, size - len(rows))] + [(0, 0)] * (X.ndim - 1)
+        rows = np.pad(rows.astype(dtype, copy=False), padding, "edge" if len(rows) else "constant")
+        chunk = devices.distribute(rows.__getitem__, rows.shape, 0, mesh)
+        return _in_tiles(function, chunk, size, mesh)
+
+    return in_chunks(launch, X, size)
+
+
+@eqx.filter_jit
+def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any:
+    with devices.tracing_on(mesh):
+        if is_widened(function):
+            return devices.joined(linalg.in_float64(linalg.map_tiles, function, size, X))
+        return devices.joined(linalg.map_tiles(function, size, X))
+
+
+def in_chunks(function: Function, X: Any, size: int) -> Any:
+    """The trees of arrays that `function` gives for each `size` rows, checked and joined."""
+
+    def launch(start: int) -> tuple[int, Any]:
+        try:
+            return start, function(X[start : start + size])
+        except NotFinite as error:
+            raise NotFinite(start + error.args[0]) from None
+
+    # Each chunk is launched before the one before it is fetched, so the device does not idle.
+    launched, wholes = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [(0, ())]), None
+    for (start, chunk), _ in itertools.pairwise(launched):
+        chunk = jax.tree.map(np.asarray, chunk)
+        if wholes is None:
+            wholes = jax.tree.map(lambda x: np.empty((len(X), *x.shape[1:]), x.dtype), chunk)
+        for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(chunk), strict=True):
+            part = whole[start : start + size] = part[: len(X) - start]
+            if part.dtype.kind != "U" and not np.isfinite(part).all():
+                raise NotFinite(start + np.argwhere(~np.isfinite(part))[0, 0])
+    return wholes
+
+
+class NotFinite(checks.NumericalError):
+    """Its one argument is the row."""
+
+    def __str__(self) -> str:
+        return (
+            f"The prediction for row {self.args[0]} is not finite. Check that the row is on the "
+            "training data's scale, that the model's parameters are finite, and that its kernels "
+            "are positive definite."
+        )

@@ -1,0 +1,185 @@
+"""Gram operators: the interface, and the forms that are held in memory."""
+
+import abc
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact
+
+from .basics import adjoint, einsum, large_matmul, matmul
+from .cholesky import unwhiten
+from .jitter import jitter
+from .systems import CholeskySystem, KroneckerSystem, System
+
+
+class Gram(eqx.Module):
+    """The `n×m` blocks `k(x_i, z_l)` of size `d×d`, in whatever form suits them.
+
+    A form defines `shape`, `_apply` and `dense`, and overrides what its structure makes cheaper.
+    With `d = 1` it acts alike on any number of outputs.
+    """
+
+    is_dense: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """`(n, m, d)`."""
+
+    @abc.abstractmethod
+    def _apply(self, coefficients: Inexact[Array, "m d k"]) -> Inexact[Array, "n d k"]: ...
+
+    @abc.abstractmethod
+    def dense(self) -> Inexact[Array, "nd md"]:
+        """The whole matrix, with row `i·d + j` for output `j` of sample `i`."""
+
+    def apply(self, coefficients: Any) -> Inexact[Array, "n ..."]:
+        """The product with coefficients of shape `(m, d, ...)`, or for `d = 1`, `(m, ...)`."""
+        (n, m, d), shape = self.shape, coefficients.shape
+        if shape[:1] != (m,) or (d > 1 and shape[1:2] != (d,)):
+            raise ValueError(
+                f"This kernel's values are {d}×{d}, so {m} centers need coefficients of shape "
+                f"({m}, {d}, k); got {shape}. In a layer, use an algebra of size {d}."
+            )
+        columns = jnp.reshape(coefficients, (m, d, math.prod(shape[1:]) // d))
+        return self._apply(columns).reshape(n, *shape[1:])
+
+    def mv(self, vector: Inexact[Array, " md"]) -> Inexact[Array, " nd"]:
+        return self._apply(vector.reshape(*self.shape[1:], 1)).ravel()
+
+    def diagonal(self) -> Inexact[Array, " nd"]:
+        """Of the whole matrix."""
+        return jnp.diagonal(self.dense())
+
+    def factor(self, noise: Any = 0.0) -> System:
+        """`G + noise·I`, ready for solves and its determinant.
+
+        `noise` is one variance or one for each sample, and is raised to the rounding error of `G`.
+        """
+        return self.stored().factor(noise)
+
+    def unwhiten(self, weights: Inexact[Array, "m ..."], jitter: float) -> Inexact[Array, "m ..."]:
+        """`R⁻¹ weights`, where `R*R = G + jitter·mean(diag G)·I`."""
+        matrix = self.dense()
+        return unwhiten(matrix, weights.reshape(len(matrix), -1), jitter).reshape(weights.shape)
+
+    def split(self) -> tuple["Gram", Array | None]:
+        """`G` and `a` such that this is `G ⊗ a`. Their spectra can be taken apart."""
+        return self, None
+
+    def stored(self) -> "Dense":
+        """The same operator, in a form whose matrix can be read."""
+        return Dense(self.dense(), self.shape[2])
+
+    @property
+    def factor_rows(self) -> int:
+        """The rows of a square matrix that is as large as its factor."""
+        return self.shape[0] * self.shape[2]
+
+
+class Dense(Gram):
+    """One matrix, with `block` rows for each sample."""
+
+    matrix: Inexact[Array, "N M"]
+    block: int = eqx.field(static=True, default=1)
+    is_dense: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.matrix) // self.block, self.matrix.shape[1] // self.block, self.block
+
+    def _apply(self, coefficients: Array) -> Array:
+        rows, shape = self.matrix.shape[1], coefficients.shape[1:]
+        flat = coefficients.reshape(rows, math.prod(shape) // self.block)
+        return self.mixed(large_matmul(self.matrix, flat).reshape(self.shape[0], *shape))
+
+    def mv(self, vector: Array) -> Array:
+        return matmul(self.matrix, vector)
+
+    def dense(self) -> Array:
+        return self.lifted(self.matrix[None])[0]
+
+    def stored(self) -> "Dense":
+        return self
+
+    def factor(
+        self, noise: Any = 0.0, *, wanted: float = 0.0, scale: Any = None, headroom: float = 1.0
+    ) -> System:
+        """`wanted` goes to `jitter`, and `scale` is the size that the matrix's rounding errors are
+        relative to, if not its diagonal's. A factor that fails is tried with more noise, up to
+        `headroom` times the worst case.
+        """
+        size, dtype, own = len(self.matrix), self.matrix.dtype, self.diagonal().real.mean()
+        scale = own if scale is None else jnp.asarray(scale, own.dtype)
+        noise = jnp.maximum(noise, jitter(size, dtype, wanted) * scale)
+        limit = headroom * jitter(size, dtype, worst_case=True) * jnp.maximum(own, scale)
+        return CholeskySystem.of(self.matrix, noise, limit)
+
+    # What the sparse form asks, so that it can work on the matrix of a Kronecker form alone.
+
+    def holding(self, matrix: Array) -> "Dense":
+        return dataclasses.replace(self, matrix=matrix)
+
+    def columns(self, groups: int) -> Inexact[Array, "M groups b"]:
+        """The matrix's rows in so many groups, each as columns."""
+        return adjoint(self.matrix).reshape(self.matrix.shape[1], groups, -1)
+
+    def stacked(self, values: Inexact[Array, "n ..."]) -> Inexact[Array, "N p k"]:
+        """With a row for each of the matrix's, and the `p` rows of `a` on an axis of their own."""
+        return values.reshape(len(values) * self.block, self.shape[2] // self.block, -1)
+
+    def mixed(self, values: Inexact[Array, "t bp k"]) -> Inexact[Array, "t bp k"]:
+        """`(I ⊗ a)·values`."""
+        return values
+
+    def lifted(self, blocks: Inexact[Array, "t b c"]) -> Inexact[Array, "t bp cp"]:
+        """Each block `⊗ a`."""
+        return blocks
+
+    @property
+    def weight(self) -> Any:
+        """`tr a`."""
+        return 1
+
+
+class Kronecker(Dense):
+    """`matrix ⊗ a`, which costs `n³ + d³` to factor."""
+
+    a: Inexact[Array, "d d"] = eqx.field(kw_only=True)
+    is_dense: ClassVar[bool] = False
+    mv = Gram.mv
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.matrix), self.matrix.shape[1], len(self.a)
+
+    def diagonal(self) -> Array:
+        return jnp.kron(jnp.diagonal(self.matrix), jnp.diagonal(self.a))
+
+    def factor(self, noise: Any = 0.0, **_: Any) -> System:
+        # An eigensolver's errors follow the largest eigenvalue, whatever the entries' scale is.
+        scale = jnp.diagonal(self.matrix).real.mean() * self.weight
+        least = jitter(len(self.matrix), self.matrix.dtype) * scale
+        return KroneckerSystem.of(self.matrix, self.a, jnp.maximum(noise, least))
+
+    def split(self) -> tuple[Gram, Array]:
+        return Dense(self.matrix), self.a
+
+    def mixed(self, values: Array) -> Array:
+        split = values.reshape(-1, len(self.a), values.shape[-1])
+        return einsum("pq,iqk->ipk", self.a, split).reshape(values.shape)
+
+    def lifted(self, blocks: Array) -> Array:
+        return jax.vmap(jnp.kron, (0, None))(blocks, self.a)
+
+    @property
+    def weight(self) -> Array:
+        return jnp.trace(self.a).real
+
+    @property
+    def factor_rows(self) -> int:
+        return len(self.matrix)

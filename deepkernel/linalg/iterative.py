@@ -1,0 +1,60 @@
+"""Preconditioned conjugate gradients, for each column of a right-hand side."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Inexact
+
+
+class Search(NamedTuple):
+    solution: Array
+    direction: Array
+    residual: Array
+    distance: Array  # from the solution, squared, as the preconditioner estimates it
+    size: Array  # the solution's, in the same measure
+    passes: Array
+
+
+def conjugate_gradients(
+    one_pass: Callable[[Search], tuple[Array, Array]],
+    start: Inexact[Array, "n *k"],
+    tolerance: float,
+    max_passes: int,
+    precondition: Callable[[Array], Array] = lambda residual: residual,
+) -> tuple[Inexact[Array, "n *k"], Bool[Array, "1 *k"]]:
+    """The solution of `H x = b`, and whether it was reached.
+
+    `one_pass` gives the residual `b − H solution` and `H direction`. It may return the search's
+    own residual, which is `start` at first, or take the true one so that no rounding adds up.
+    """
+
+    def dot(left: Array, right: Array) -> Array:
+        return (left.conj() * right).sum(axis=0, keepdims=True).real
+
+    def ratio(above: Array, below: Array) -> Array:
+        return jnp.where(below == 0, 0, above / below)
+
+    def step(search: Search) -> Search:
+        residual, turn = one_pass(search)
+        curvature = dot(search.direction, turn)
+        length = ratio(dot(search.direction, residual), curvature)
+        residual = residual - length * turn
+        descent = precondition(residual)
+        return Search(
+            search.solution + length * search.direction,
+            descent - ratio(dot(descent, turn), curvature) * search.direction,
+            residual,
+            dot(descent, residual),
+            jnp.where(search.passes == 0, dot(descent, residual), search.size),
+            search.passes + 1,
+        )
+
+    def goes_on(search: Search) -> Array:
+        return (search.distance > tolerance**2 * search.size).any() & (search.passes < max_passes)
+
+    zeros, nothing = jnp.zeros_like(start), jnp.zeros_like(dot(start, start))
+    first = Search(zeros, zeros, start, 1 + nothing, nothing, jnp.zeros((), int))
+    last = jax.lax.while_loop(goes_on, step, first)
+    return last.solution, last.distance <= tolerance**2 * last.size

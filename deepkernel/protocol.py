@@ -1,0 +1,105 @@
+"""What objectives and the training loop ask of a model."""
+
+import abc
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import paramax
+from jaxtyping import Array, PRNGKeyArray, Shaped
+
+from . import chunks
+
+
+class Pass(NamedTuple):
+    """One forward pass, which a loss and its regularizers all read."""
+
+    model: Any  # expanded
+    outputs: Any
+    activations: tuple[Array, ...] = ()  # the inputs and each link's outputs, without dropout
+    grams: tuple[Any, ...] = ()  # on each link's centers, where the pass needed it
+
+
+class Model(eqx.Module):
+    """A model that works on whole batches. A subclass defines `forward`.
+
+    Any other module trains too, as a function of one sample.
+    """
+
+    default_objective: ClassVar[Any] = None
+    default_metric: ClassVar[Any] = None  # for validation, in place of the objective
+    conditions_on_data: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def forward(self, X: Any, *, key: PRNGKeyArray | None = None) -> Shaped[Array, "n ..."]:
+        """The outputs for one batch, all at once. A key turns on dropout."""
+
+    def expanded(self) -> Self:
+        """The same function, with the work that depends on no input done once."""
+        return paramax.unwrap(self)
+
+    def _pass(self, X: Array, key: PRNGKeyArray | None) -> Pass:
+        model = self.expanded()
+        return Pass(model, model.forward(X, key=key))
+
+    def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
+        """The outputs that a metric scores, for a model that was trained on `training()`."""
+        return lambda X: chunks.predict(expanded(self).forward, X)
+
+    def _float32_suffices(self, X: Array) -> Any:
+        return True
+
+
+class Finished(eqx.Module):
+    """A result that predicts, and that gradient descent must not take for a model."""
+
+    @abc.abstractmethod
+    def predict(self, X: Any) -> Any: ...
+
+
+class _OfOneSample(Model):
+    function: Any
+
+    def forward(self, X: Any, *, key: PRNGKeyArray | None = None) -> Array:
+        return on_each_sample(self.function, X, key)
+
+    def _pass(self, X: Array, key: PRNGKeyArray | None) -> Pass:
+        return Pass(self.function, self.forward(X, key=key))
+
+
+def as_model(model: Any) -> Model:
+    return model if isinstance(model, Model) else _OfOneSample(model)
+
+
+@eqx.filter_jit
+def expanded(model: Any) -> Any:
+    return as_model(model).expanded()
+
+
+def on_each_sample(function: Any, X: Array, key: PRNGKeyArray | None = None) -> Array:
+    """Any function or module. Without a key, modules run in inference mode: no dropout."""
+    if (size := _vector_size(function)) is not None:
+        if math.prod(X.shape[1:]) != size:
+            raise ValueError(
+                f"This {type(function).__name__} takes {size} numbers, but what comes before it "
+                f"gives samples of shape {X.shape[1:]}."
+            )
+        X = X.reshape(len(X), size)
+    with jax.default_matmul_precision("highest"):  # the outputs may feed a Gram matrix
+        if key is None:
+            return jax.vmap(eqx.nn.inference_mode(function))(X)
+        if "key" not in inspect.signature(function).parameters:
+            return jax.vmap(function)(X)
+        return jax.vmap(lambda x, key: function(x, key=key))(X, jax.random.split(key, len(X)))
+
+
+def _vector_size(module: Any) -> int | None:
+    """The input size of modules that, given a matrix, would broadcast their bias in silence."""
+    if isinstance(module, eqx.nn.Sequential | eqx.nn.MLP) and module.layers:
+        return _vector_size(module.layers[0])
+    if isinstance(module, eqx.nn.Linear) and module.in_features != "scalar":
+        return module.in_features
+    return None

@@ -1,0 +1,58 @@
+"""The expansion that layers, posteriors, classifiers and eigenfunctions all are."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Inexact
+
+from .. import chunks
+from ..checks import is_traced
+from ..kernels.common import AbstractKernel, alike
+from ..linalg.float64 import is_widened, rounded
+from ..parameters import compiled
+from ..protocol import Finished
+
+
+class Precise(Finished):
+    """A closed form's result, whose arrays may be float64 while `jax_enable_x64` is off."""
+
+    def _on_device(self) -> Any:
+        """JAX would round float64 arrays that have been moved to the host."""
+        with jax.enable_x64():
+            return jax.tree.map(lambda x: jax.device_put(x) if type(x) is np.ndarray else x, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        on_the_host = jax.tree.map(lambda x: np.asarray(x) if is_widened(x) else x, fields)
+        return _unpickled, (type(self), *on_the_host)
+
+
+class Expansion(Precise):
+    """`Σ_i kernel(·, centers[i]) coefficients[i]`."""
+
+    kernel: AbstractKernel
+    _centers: Inexact[Array, "m ..."]
+    _coefficients: Inexact[Array, "m ..."]
+
+    centers = property(lambda self: _for_users(self._centers))
+    coefficients = property(lambda self: _for_users(self._coefficients))
+
+    def predict(self, X: Any, *, mesh: Mesh | None = None) -> Inexact[Array, "n ..."]:
+        """The values at `X`, in chunks."""
+        alone = Expansion(self.kernel, self._centers, self._coefficients)._on_device()
+        return chunks.predict(alone._values, X, self._centers.shape[1:], mesh)
+
+    def _values(self, X: Array) -> Array:
+        return compiled(self.kernel._apply, *alike(X, self._centers), self._coefficients)
+
+
+def _unpickled(cls: type, *fields: Any) -> Precise:
+    return cls(*fields)._on_device()
+
+
+def _for_users(array: Any) -> Any:
+    """Float64 as NumPy, since JAX's operations on it would warn. Traced, it can only be rounded."""
+    return np.asarray(array) if is_widened(array) and not is_traced(array) else rounded(array)
