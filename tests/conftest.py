@@ -28,7 +28,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # The tests are small, so their time is nearly all compilation.
-    jax.config.update("jax_disable_most_optimizations", not config.getoption("optimized"))
+    if not config.getoption("optimized"):
+        jax.config.update("jax_disable_most_optimizations", True)
+        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_cpu_parallel_codegen_split_count=1"]
+        if jax.__version_info__ < (0, 11):  # later versions have only the emitters that are slow
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
 @pytest.fixture(autouse=True)

@@ -27,7 +27,8 @@ def conjugate_gradients(
     """The solution of `H x = b`, and whether it was reached.
 
     `one_pass` gives the residual `b − H solution` and `H direction`. It may return the search's
-    own residual, which is `start` at first, or take the true one so that no rounding adds up.
+    own residual, and then `start` is `b`. Or it takes the true one, so that no rounding adds up,
+    and then `start` may be zero.
     """
 
     def dot(left: Array, right: Array) -> Array:
@@ -47,14 +48,15 @@ def conjugate_gradients(
             descent - ratio(dot(descent, turn), curvature) * search.direction,
             residual,
             dot(descent, residual),
-            jnp.where(search.passes == 0, dot(descent, residual), search.size),
+            jnp.where(search.size == 0, dot(descent, residual), search.size),
             search.passes + 1,
         )
 
     def goes_on(search: Search) -> Array:
         return (search.distance > tolerance**2 * search.size).any() & (search.passes < max_passes)
 
-    zeros, nothing = jnp.zeros_like(start), jnp.zeros_like(dot(start, start))
-    first = Search(zeros, zeros, start, 1 + nothing, nothing, jnp.zeros((), int))
+    direction = precondition(start)
+    size = dot(direction, start)
+    first = Search(jnp.zeros_like(start), direction, start, 1 + size, size, jnp.zeros((), int))
     last = jax.lax.while_loop(goes_on, step, first)
     return last.solution, last.distance <= tolerance**2 * last.size

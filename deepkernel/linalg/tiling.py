@@ -13,7 +13,7 @@ from jaxtyping import Array, PyTree, Shaped
 from .. import devices
 
 _TILE_COLUMNS = 4096
-_HELD_WHOLE = 16  # tiles; a smaller product is not worth computing twice
+_HELD_WHOLE = 2  # tiles; a smaller product is not worth computing twice
 
 
 def map_rows(
@@ -68,7 +68,8 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
 
 def tiled_product(product: Callable[..., Array], X: Array, Z: Array | None, c: Array) -> Array:
     """`product(X, Z, c)`, which sums over the rows of `Z` and `c`. No `Z` means `X` itself."""
-    if len(X) <= _HELD_WHOLE * devices.device_count() * tile_rows(len(c)):
+    # Over a mesh, XLA cannot split a loop of tiles by device.
+    if len(X) <= _HELD_WHOLE * tile_rows(len(c)) or devices.device_count() > 1:
         return product(X, Z, c)
     centers, columns = X if Z is None else Z, min(len(c), _TILE_COLUMNS)
 

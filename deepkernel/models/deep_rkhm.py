@@ -99,7 +99,7 @@ class DeepRKHM(Model):
                 f"model(x) takes one sample; for a batch of {X.shape[1]}, use predict."
             )
         message = "The output is not finite. Check the input's scale and the model's parameters."
-        return checks.require_finite(self.forward(X, key=key)[0], message)
+        return checks.require_finite(expanded(self).forward(X, key=key)[0], message)
 
     def predict(self, X: Any, *, mesh: Mesh | None = None) -> Array:
         """The outputs for samples along axis 0, in memory that does not grow with their number.
