@@ -36,9 +36,8 @@ class Algebra(Inheriting):
     def __init__(self, dim: int, dtype: Any = float) -> None:
         self.dim = require_count(dim, "The size of an algebra's matrices")
         # Python's float and complex follow JAX's default precision, whatever it is at each use.
-        self.dtype_name = (
-            dtype.__name__ if dtype is float or dtype is complex else np.dtype(dtype).name
-        )
+        follows = dtype is float or dtype is complex
+        self.dtype_name = dtype.__name__ if follows else np.dtype(dtype).name
         if self.dtype_name not in _DTYPES:
             raise ValueError(f"An algebra's dtype must be float or complex; got {self.dtype_name}.")
 

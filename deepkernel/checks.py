@@ -198,13 +198,9 @@ def require_distinct_when_cast(values: np.ndarray, name: str) -> None:
     varies = spread > 1e-12 * size
     for column in np.flatnonzero(varies & (rounding > np.minimum(1e-3 * spread, 1.0))):
         distinct = np.unique(values[:, column]).astype(float)
-        error, spacing = (
-            np.abs(distinct.astype(dtype) - distinct).max(),
-            np.median(np.diff(distinct)),
-        )
-        is_chance = (
-            len(distinct) < 16 and error < 1e-4
-        )  # a few ordinary values that happen to be close
+        error = np.abs(distinct.astype(dtype) - distinct).max()
+        spacing = np.median(np.diff(distinct))
+        is_chance = len(distinct) < 16 and error < 1e-4  # a few values that happen to be close
         if error > 0.1 * spacing and not is_chance:
             raise ValueError(
                 f"Column {column} of {name} has values {spacing:.3g} apart near "

@@ -15,6 +15,8 @@ from .linalg.float64 import is_widened
 
 Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
 
+_CPU_SIZES, _ACCELERATOR_SIZES = (16, 128, 1024), (128, 1024, 16384)
+
 
 def predict(
     function: Function, X: Any, shape: tuple[int, ...] | None = None, mesh: Mesh | None = None
@@ -22,7 +24,7 @@ def predict(
     """`function` of a user's samples of `shape`, in chunks that are split over `mesh`."""
     X = checks.checked_samples(X, "X")
     X = X if shape is None else checks.require_sample_shape(X, shape)
-    sizes = devices.by_platform(cpu=(16, 128, 1024), accelerator=(128, 1024, 16384))
+    sizes = devices.by_platform(cpu=_CPU_SIZES, accelerator=_ACCELERATOR_SIZES)
     if checks.is_traced((function, X)):
         if mesh is not None:
             raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
@@ -55,6 +57,11 @@ def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any
         if is_widened(function):
             return devices.joined(linalg.in_float64(linalg.map_tiles, function, size, X))
         return devices.joined(linalg.map_tiles(function, size, X))
+
+
+def host_rows(outputs: int) -> int:
+    """How many rows the host holds at once, in whole chunks, if each has so many outputs."""
+    return _CPU_SIZES[-1] * max(1, 2**18 // (_CPU_SIZES[-1] * max(outputs, 16)))
 
 
 def in_chunks(function: Function, X: Any, size: int) -> Any:

@@ -121,6 +121,5 @@ def _is_rounded(values: Any) -> bool:
 
 
 def _cast(values: Any, name: str) -> Array:
-    return (
-        as_samples(values, name) if is_traced(values) or _is_rounded(values) else as_inexact(values)
-    )
+    needs_a_check = is_traced(values) or _is_rounded(values)
+    return as_samples(values, name) if needs_a_check else as_inexact(values)

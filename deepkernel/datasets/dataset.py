@@ -23,16 +23,9 @@ def split(
     X: np.ndarray, y: np.ndarray, test_fraction: float, *, is_classification: bool, seed: int
 ) -> Dataset:
     """Hold out a random share of the rows, the same of every class."""
-    X_train, X_test, y_train, y_test = map(
-        np.asarray,
-        train_test_split(
-            X,
-            y,
-            test_size=test_fraction,
-            random_state=seed,
-            stratify=y if is_classification else None,
-        ),
-    )
+    classes = y if is_classification else None
+    parts = train_test_split(X, y, test_size=test_fraction, random_state=seed, stratify=classes)
+    X_train, X_test, y_train, y_test = map(np.asarray, parts)
     return Dataset(X_train, y_train, X_test, y_test, is_classification)
 
 

@@ -23,9 +23,9 @@ def read_table(path: Path, **text_options: Any) -> Table:
     require_choice(ending, _ENDINGS, f"The ending of {path}")
     if ending == ".npy":
         return Table.from_array(path, read_array(path, ""))
-    return (
-        Table.from_parquet(path) if ending == ".parquet" else Table.from_text(path, **text_options)
-    )
+    if ending == ".parquet":
+        return Table.from_parquet(path)
+    return Table.from_text(path, **text_options)
 
 
 def read_array(path: Path, name: str) -> np.ndarray:

@@ -187,16 +187,11 @@ class Table:
         return f"{line}data row {self.row_numbers[row]}"
 
     def _index(self, column: Column) -> int:
+        names, count = list(enumerate(self.names)), len(self.names)
         if isinstance(column, int):
-            found = (
-                [column % len(self.names)] if -len(self.names) <= column < len(self.names) else []
-            )
-        else:
-            found = [index for index, name in enumerate(self.names) if name == column] or [
-                index
-                for index, name in enumerate(self.names)
-                if name.casefold() == column.strip().casefold()
-            ]
+            found = [column % count] if -count <= column < count else []
+        elif not (found := [index for index, name in names if name == column]):
+            found = [index for index, name in names if name.casefold() == column.strip().casefold()]
         if len(found) > 1:
             raise ValueError(f"{self.path} has {len(found)} columns named {column!r}. Rename them.")
         if not found:

@@ -1,6 +1,5 @@
 """Gaussian process classification with a logistic link, by Laplace's approximation."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -75,8 +74,7 @@ class ClassifierPosterior(Precise):
 
     def _completed(self) -> Self:
         """With the factors, which files leave out."""
-        factors = recomputed(_factors, self, "factors", self.coefficients.ndim - 2)
-        return dataclasses.replace(self, factors=factors)
+        return recomputed(self, "factors", _factors, batch_axes=self.coefficients.ndim - 2)
 
 
 class GaussianProcessClassifier(ClosedFormModel):

@@ -54,10 +54,8 @@ def ridge_coefficients(
             slope, turn = jnp.split(slopes(jnp.hstack([at.solution, at.direction])), 2, axis=1)
             return slope, -turn
 
-        weights, is_reached = conjugate_gradients(
-            one_pass, like, tolerance, max_passes, precondition
-        )
-        return jnp.where(is_reached, weights, jnp.nan)
+        found, is_reached = conjugate_gradients(one_pass, like, tolerance, max_passes, precondition)
+        return jnp.where(is_reached, found, jnp.nan)
 
     def solve(_: Any, rhs: Array) -> Array:
         return minimize(lambda both: slopes(both) + jnp.hstack([rhs, jnp.zeros_like(rhs)]), rhs)
@@ -82,7 +80,6 @@ def _preconditioner(*arguments: Any) -> Callable[[Array], Array]:
     stride = -(-len(X) // (_PILOT_ROWS_PER_CENTER * len(centers)))
     # With the centers, no direction that the samples miss looks flat.
     points = X if stride == 1 else jnp.concatenate([X[::stride], centers])
-    moment = linalg.sum_tiles(
-        second_moment, linalg.tile_rows(len(centers), for_moments=True), points
-    )
+    size = linalg.tile_rows(len(centers), for_moments=True)
+    moment = linalg.sum_tiles(second_moment, size, points)
     return linalg.Dense(moment * (len(X) / len(points))).factor(noise, scale=0.0).solve

@@ -1,6 +1,5 @@
 """A kernel model conditioned on data."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -114,9 +113,7 @@ class Posterior(Expansion):
 
     def _completed(self) -> Self:
         """With the factorization, which files leave out."""
-        return dataclasses.replace(
-            self, _system=recomputed(_system, self, "_system", self._noise.ndim)
-        )
+        return recomputed(self, "_system", _system, batch_axes=self._noise.ndim)
 
 
 def _system(posterior: Posterior) -> linalg.System:

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -163,11 +164,10 @@ def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:
     return variance <= _NEGLIGIBLE * jnp.where(is_constant, jnp.where(size > 0, size, 1), spread)
 
 
-def recomputed(function: Callable[[Any], Any], result: Any, field: str, batch_axes: int) -> Any:
-    """What `function` makes of a loaded result's other fields, in their own precision."""
-    result = dataclasses.replace(result, **{field: None})._on_device()
+def recomputed(result: Any, field: str, function: Callable[[Any], Any], batch_axes: int) -> Any:
+    """`result` with a `field` that `function` makes of its others, in their own precision."""
+    rest = dataclasses.replace(result, **{field: None})._on_device()
     for _ in range(batch_axes):  # an ensemble's
         function = eqx.filter_vmap(function)
-    if is_widened(result):
-        return compiled_in_float64(function, result, rounded=False)
-    return compiled(function, result)
+    call = partial(compiled_in_float64, rounded=False) if is_widened(rest) else compiled
+    return dataclasses.replace(result, **{field: call(function, rest)})

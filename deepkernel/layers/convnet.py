@@ -34,10 +34,8 @@ class ConvNet(eqx.Module):
         for filters, bias in zip(self.filters, self.biases, strict=True):
             if min(x.shape[:2]) <= len(filters):
                 raise ValueError(f"A {x.shape[:2]} image is too small for this many convolutions.")
-            layout = ("NHWC", "HWIO", "NHWC")
-            (x,) = jax.lax.conv_general_dilated(
-                x[None], filters, (1, 1), "VALID", None, None, layout
-            )
+            options = (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC")
+            x = jax.lax.conv_general_dilated(x[None], filters, *options)[0]
             rows, columns = x.shape[0] // 2, x.shape[1] // 2
             windows = x[: 2 * rows, : 2 * columns].reshape(rows, 2, columns, 2, -1)
             x = jax.nn.relu(windows.max(axis=(1, 3)) + bias[None, None])

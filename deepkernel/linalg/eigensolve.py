@@ -30,11 +30,8 @@ class Hermitian(eqx.Module):
     shift: Any
 
     def __init__(self, gram: Any = None, scale: Any = 1.0, shift: Any = 0.0) -> None:
-        self.gram, self.scale, self.shift = (
-            Dense(gram) if eqx.is_array(gram) else gram,
-            scale,
-            shift,
-        )
+        self.gram = Dense(gram) if eqx.is_array(gram) else gram
+        self.scale, self.shift = scale, shift
 
     def mv(self, vector: Inexact[Array, " n"]) -> Inexact[Array, " n"]:
         product = vector if self.gram is None else self.gram.mv(vector)

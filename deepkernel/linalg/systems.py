@@ -65,13 +65,10 @@ class CholeskySystem(System):
 
     @classmethod
     def of(cls, gram: Array, noise: Array, limit: Array) -> "CholeskySystem":
-        by_row = (
-            jnp.repeat(noise.ravel(), len(gram) // noise.size)[:, None] if noise.ndim else noise
-        )
-        shift = by_row * jnp.eye(len(gram), dtype=gram.dtype)
-        fixed_gram, fixed_shift, least, limit = jax.lax.stop_gradient(
-            (gram, shift, noise.min(), limit)
-        )
+        by_row = jnp.broadcast_to(noise.reshape(-1, 1), (noise.size, len(gram) // noise.size))
+        shift = by_row.reshape(-1, 1) * jnp.eye(len(gram), dtype=gram.dtype)
+        fixed_gram, fixed_shift = jax.lax.stop_gradient((gram, shift))
+        least, limit = jax.lax.stop_gradient((noise.min(), limit))
 
         # Duplicate rows can need more than the usual rounding error. Beyond `limit` the matrix is
         # indefinite, and the factor stays NaN.
@@ -98,9 +95,8 @@ class CholeskySystem(System):
             return solve_upper(self._factor, solve_lower(self._factor, rhs))
 
         columns = rhs.reshape(len(self.matrix), -1)
-        return linear_solve(partial(matmul, self.matrix), solve, columns, self.matrix).reshape(
-            rhs.shape
-        )
+        solution = linear_solve(partial(matmul, self.matrix), solve, columns, self.matrix)
+        return solution.reshape(rhs.shape)
 
     def log_determinant(self) -> Array:
         return _log_determinant(self.matrix, self._factor)
@@ -130,10 +126,8 @@ class KroneckerSystem(System):
     def of(cls, gram: Array, a: Array, noise: Array) -> "KroneckerSystem":
         def eigen(matrix: Array) -> tuple[Array, Array]:
             values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
-            is_indefinite = (
-                values < -jitter(len(matrix), matrix.dtype, worst_case=True) * values[-1]
-            )
-            return jnp.where(is_indefinite, jnp.nan, jnp.maximum(values, 0)), vectors
+            least = -jitter(len(matrix), matrix.dtype, worst_case=True) * values[-1]
+            return jnp.where(values < least, jnp.nan, jnp.maximum(values, 0)), vectors
 
         root = jnp.sqrt(noise).reshape(-1, 1)
         gram = gram / root / root.T

@@ -140,6 +140,7 @@ class DeepRKHM(Model):
         return compiled(self._pass, None, None).model
 
     def forward(self, X: Any, *, key: PRNGKeyArray | None = None) -> Array:
+        """The outputs for one batch, all at once."""
         return compiled(_outputs, self, checks.as_samples(X, "X"), key)
 
     def _pass(self, X: Any, key: PRNGKeyArray | None) -> Pass:

@@ -8,7 +8,6 @@ import numpy as np
 
 from .. import chunks
 from ..checks import require_no_dates, require_type
-from ..linalg import tile_rows
 from ..protocol import Finished, expanded
 from .scaling import Scaler
 
@@ -54,5 +53,5 @@ class Predictor(Finished):
         """`function` of the scaled rows, in memory that beyond its results does not grow."""
         X = self.inputs.checked(self._by_position(X))
         outputs = len(self.labels or ()) if self.targets is None else self.targets.offset.size
-        size = 1024 * max(1, tile_rows(max(4 * outputs, self.inputs.offset.size // 4, 64)) // 1024)
+        size = chunks.host_rows(max(outputs, self.inputs.offset.size // 16))
         return chunks.in_chunks(lambda rows: function(self.inputs.apply(rows)), X, size)

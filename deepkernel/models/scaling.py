@@ -80,9 +80,8 @@ class Scaler(eqx.Module):
         """Scale such samples."""
         values = self.checked(values)
         values = values.reshape(len(values), *self.offset.shape)
-        return (
-            (values if self.warp is None else self.warp.apply(values)) - self.offset
-        ) / self.scale
+        values = values if self.warp is None else self.warp.apply(values)
+        return (values - self.offset) / self.scale
 
     def invert(self, values: Any) -> np.ndarray:
         values = np.asarray(values).reshape(len(values), *self.offset.shape)

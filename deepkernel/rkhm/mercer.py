@@ -38,9 +38,8 @@ class MercerExpansion(eqx.Module):
         require_key(key)
         shape = len(self.eigenvalues), require_count(num_samples, "num_samples")
         normals = jax.random.normal(key, shape, self.coefficients.dtype)
-        return linalg.matmul(
-            self.eigenfunctions(X), jnp.sqrt(self.eigenvalues)[:, None] * normals
-        ).T
+        weights = jnp.sqrt(self.eigenvalues)[:, None] * normals
+        return linalg.matmul(self.eigenfunctions(X), weights).T
 
 
 def mercer_expansion(

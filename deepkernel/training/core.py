@@ -162,10 +162,8 @@ def update(
     optimizer: Any, state: PyTree, params: PyTree, value: Array, gradient: PyTree, function: Any
 ) -> tuple[PyTree, PyTree]:
     """Optax's update, with what line searches and plateau schedules ask for."""
-    extras = {"value": value, "grad": gradient, "value_fn": function}
-    updates, new = optax.with_extra_args_support(optimizer).update(
-        gradient, state, params, **extras
-    )
+    step = optax.with_extra_args_support(optimizer).update
+    updates, new = step(gradient, state, params, value=value, grad=gradient, value_fn=function)
     return updates, optax.tree.cast_like(new, state)
 
 
@@ -187,14 +185,8 @@ def _step(
 
     (value, terms), gradient = jax.value_and_grad(value_and_terms, has_aux=True)(state.params)
     gradient = jax.tree.map(jnp.conj, gradient)  # JAX's is the conjugate of the ascent direction
-    updates, optimizer_state = update(
-        optimizer,
-        state.optimizer_state,
-        state.params,
-        value,
-        gradient,
-        lambda x: value_and_terms(x)[0],
-    )
+    at = state.optimizer_state, state.params, value, gradient
+    updates, optimizer_state = update(optimizer, *at, lambda params: value_and_terms(params)[0])
     params = optax.apply_updates(state.params, updates)
 
     leaves = jax.tree.leaves((value, params))

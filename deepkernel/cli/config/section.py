@@ -83,7 +83,7 @@ def part(cls: type, base: Any = Part, tag: str = "", **kinds: Any) -> Any:
     tag = tag or re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
     keys = keys_of(cls.__init__, base=base, **kinds)
     only_tag: Any = Literal[tag]
-    table = pydantic.create_model(cls.__name__, __base__=keys, type=(only_tag, ...))
+    table: Any = pydantic.create_model(cls.__name__, __base__=keys, type=(only_tag, ...))
     table.constructor = cls
     return table
 
