@@ -16,14 +16,14 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from . import linalg
 from .checks import as_inexact, require_count
-from .parameters import Inheriting
+from .parameters import Extensible
 
 __all__ = ["Algebra", "BlockDiagonal", "Circulant", "Diagonal", "Full"]
 
 _DTYPES = ("float", "float32", "float64", "complex", "complex64", "complex128")
 
 
-class Algebra(Inheriting):
+class Algebra(Extensible):
     """A set of matrices closed under sums, products and the adjoint, containing the identity.
 
     A subclass passes `dim` and `dtype` to this constructor and defines `shape`, `project` and

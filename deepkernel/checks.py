@@ -54,10 +54,9 @@ def as_inexact(values: Any) -> Inexact[Array, "..."]:
 
 def nonnegative(value: Any, name: str, strictly: bool = False) -> Array:
     array = as_inexact(value)
-    known = on_host(array)
-    if known is not None and not np.all(
-        (known > 0 if strictly else known >= 0) & np.isfinite(known)
-    ):
+    if (known := on_host(array)) is None:
+        return jnp.where(array > 0 if strictly else array >= 0, array, jnp.nan)
+    if not np.all((known > 0 if strictly else known >= 0) & np.isfinite(known)):
         raise ValueError(f"{name} must be {'' if strictly else 'zero or '}positive; got {value}.")
     return array
 
@@ -68,7 +67,9 @@ def shares(weights: Any, count: int) -> Array:
     if weights.shape != (count,) or count == 0:
         raise ValueError(f"Expected a weight for each of {count} samples; got {weights.shape}.")
     weights = weights / jax.lax.stop_gradient(weights.max())  # their sum must not overflow
-    return require_finite(weights / weights.sum(), "The weights must not all be zero.")
+    return require_finite(
+        weights / weights.sum(), f"The weights are all zero, or beyond {weights.dtype}."
+    )
 
 
 def as_samples(values: Any, name: str) -> Inexact[Array, "n ..."]:

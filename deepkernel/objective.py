@@ -15,14 +15,16 @@ from .parameters import compiled
 from .protocol import Pass, as_model
 
 
+class PassReader(eqx.Module):
+    """A regularizer whose batch brings along the pass that the loss has read."""
+
+
 class _Pair(NamedTuple):
     X: Array
     y: Array
 
 
 class _Batch(_Pair):
-    """To a regularizer it is `(X, y)`, and it brings along the pass that the loss has read."""
-
     done: Pass | None = None
 
 
@@ -85,5 +87,6 @@ class Objective(eqx.Module):
         terms = {"loss": self.score(done.outputs, pair.y, *batch[2:])}
         # Sorted, because JAX sorts a dict's keys on the way into `jit`.
         for name, term_key in zip(sorted(self.regularizers), keys, strict=True):
-            terms[name] = self.regularizers[name](done.model, pair, key=term_key)
+            given = pair if isinstance(self.regularizers[name], PassReader) else tuple(pair)
+            terms[name] = self.regularizers[name](done.model, given, key=term_key)
         return jax.tree.reduce(jnp.add, terms), terms

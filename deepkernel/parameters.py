@@ -8,7 +8,7 @@ import abc
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -23,11 +23,20 @@ from .checks import as_inexact, on_host
 _LOG_LIMIT = 40.0  # the square of such a value, and of its reciprocal, is finite in float32
 
 
-class Inheriting(eqx.Module):
-    """`init=False` tells a type checker what Equinox does anyway: a constructor is inherited."""
+class Extensible(eqx.Module):
+    """A class that users subclass.
+
+    `init=False` tells a type checker what Equinox does anyway: the constructor is inherited.
+    """
+
+    # Public methods that the library goes around, and what to write in place of an override.
+    _bypassed: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, init: bool = True) -> None:
         super().__init_subclass__()
+        for name in () if "_bypassed" in vars(cls) else cls._bypassed.keys() & vars(cls).keys():
+            remedy = cls._bypassed[name]
+            raise TypeError(f"Training would ignore {cls.__name__}.{name}. Instead, {remedy}.")
 
 
 class Parameter(paramax.AbstractUnwrappable[Array]):

@@ -12,6 +12,7 @@ import paramax
 from jaxtyping import Array, PRNGKeyArray, Shaped
 
 from . import chunks
+from .checks import as_samples, require_type
 
 
 class Pass(NamedTuple):
@@ -19,12 +20,12 @@ class Pass(NamedTuple):
 
     model: Any  # expanded
     outputs: Any
-    activations: tuple[Array, ...] = ()  # the inputs and each link's outputs, without dropout
+    activations: tuple[Array, ...] = ()  # the inputs and each link's outputs, if free of dropout
     grams: tuple[Any, ...] = ()  # on each link's centers, where the pass needed it
 
 
 class Model(eqx.Module):
-    """A model that works on whole batches. A subclass defines `forward`.
+    """A model that is written for batches of independent rows. A subclass defines `forward`.
 
     Any other module trains too, as a function of one sample.
     """
@@ -37,6 +38,13 @@ class Model(eqx.Module):
     def forward(self, X: Any, *, key: PRNGKeyArray | None = None) -> Shaped[Array, "n ..."]:
         """The outputs for one batch, all at once. A key turns on dropout."""
 
+    def predict(self, X: Any) -> Shaped[Array, "n ..."]:
+        """The outputs for samples along axis 0, in chunks."""
+        return chunks.predict(expanded(self).forward, X)
+
+    def __call__(self, x: Any, *, key: PRNGKeyArray | None = None) -> Array:
+        return expanded(self).forward(as_samples([x], "x"), key=key)[0]
+
     def expanded(self) -> Self:
         """The same function, with the work that depends on no input done once."""
         return paramax.unwrap(self)
@@ -47,7 +55,7 @@ class Model(eqx.Module):
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
         """The outputs that a metric scores, for a model that was trained on `training()`."""
-        return lambda X: chunks.predict(expanded(self).forward, X)
+        return self.predict
 
     def _float32_suffices(self, X: Array) -> Any:
         return True
@@ -81,6 +89,7 @@ def expanded(model: Any) -> Any:
 
 def on_each_sample(function: Any, X: Array, key: PRNGKeyArray | None = None) -> Array:
     """Any function or module. Without a key, modules run in inference mode: no dropout."""
+    require_type(function, Callable, "A model", "a dk.Model, or callable on one sample")
     if (size := _vector_size(function)) is not None:
         if math.prod(X.shape[1:]) != size:
             raise ValueError(

@@ -11,12 +11,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from . import linalg
-from .checks import as_samples, nonnegative, require_choice, require_count, require_finite
+from .checks import (
+    as_samples,
+    nonnegative,
+    require_choice,
+    require_count,
+    require_finite,
+    require_type,
+)
+from .kernels import as_matrix_kernel
 from .layers import Layer
 from .layers.kernel_layer import NORM_KINDS, NOT_FINITE
 from .linalg import Hermitian
 from .models import DeepRKHM
-from .objective import shared_pass
+from .objective import PassReader, shared_pass
 from .parameters import compiled
 from .sampling import shuffled_indices
 from .transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge
@@ -24,7 +32,7 @@ from .transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge
 __all__ = ["GramSpectrum", "PerronFrobenius", "RKHMNorm"]
 
 
-class PerronFrobenius(eqx.Module):
+class PerronFrobenius(PassReader):
     """`weight·log ‖P‖`, or with a bound the hinge `weight·max(0, log ‖P‖ − log bound)`.
 
     Args:
@@ -68,7 +76,7 @@ class PerronFrobenius(eqx.Module):
         return self.weight * jnp.maximum(logs - jnp.log(self.bound), 0).sum()
 
 
-class GramSpectrum(eqx.Module):
+class GramSpectrum(PassReader):
     """The paper's `weight·(‖(ηI + G_L)⁻¹‖ + ‖G_L‖)`, on the last layer's Gram matrix.
 
     Args:
@@ -108,15 +116,17 @@ class GramSpectrum(eqx.Module):
         )
 
     def _spectrum(self, kernel: Any, X: Array) -> Array:
-        gram, a = kernel._reduced()._between(X).split()
-        if self.gram == "scalar" and gram.shape[2] > 1 and (gram := kernel.scalar_gram(X)) is None:
+        if self.gram == "block":
+            gram, a = kernel._reduced()._between(X).split()
+        else:
+            gram, a = as_matrix_kernel(kernel).scalar_gram(X), None
+        if gram is None:
             raise ValueError(f'{type(kernel).__name__} has no scalar factor: use gram="block".')
-        a = None if self.gram == "scalar" else a
         inverse = _inverse_norm(Hermitian(gram, 1 / _inverse_norm(Hermitian(a)), self.eta))
         return inverse + linalg.top_eigenvalue(a) * linalg.top_eigenvalue(gram)
 
 
-class RKHMNorm(eqx.Module):
+class RKHMNorm(PassReader):
     """`weight·‖f_L‖²`, or with `all_layers` the sum over every kernel layer's expansion.
 
     `kind="trace"` takes the vvRKHS norm instead of the RKHM's operator norm.
@@ -137,7 +147,7 @@ class RKHMNorm(eqx.Module):
     def __call__(
         self, model: DeepRKHM, batch: Any = None, *, key: PRNGKeyArray | None = None
     ) -> Array:
-        done = shared_pass(model, batch) or compiled(model._pass, None, None)
+        done = _shared_pass(model, batch) or compiled(model._pass, None, None)
         stages = list(zip(done.model.chain, done.grams, strict=True))
         norms = [
             compiled(link._squared_norm, self.kind, gram)
@@ -147,18 +157,25 @@ class RKHMNorm(eqx.Module):
         return self.weight * require_finite(jax.tree.reduce(jnp.add, norms), NOT_FINITE)
 
 
+def _shared_pass(model: Any, batch: Any) -> Any:
+    require_type(model, DeepRKHM, "The model of a built-in regularizer", "a DeepRKHM")
+    return shared_pass(model, batch)
+
+
 def _inverse_norm(matrix: Hermitian) -> Float[Array, ""]:
     return linalg.generalized_top_eigenvalue(Hermitian(), matrix)
 
 
 def _activations(model: DeepRKHM, batch: Any, subsample: int | None, key: Any) -> tuple[Array, ...]:
     """Those of the objective's pass, or else of a pass over the rows that are needed."""
-    done, X, rows = shared_pass(model, batch), as_samples(batch[0], "X"), slice(None)
+    done, X, rows = _shared_pass(model, batch), as_samples(batch[0], "X"), slice(None)
     if subsample is not None and subsample < len(X):
         if key is None:
             raise ValueError(f"Drawing a subsample of {subsample} rows needs key=.")
         rows = shuffled_indices(key, len(X), subsample)
-    return model.activations(X[rows]) if done is None else tuple(x[rows] for x in done.activations)
+    if done is None or not done.activations:
+        return model.activations(X[rows])
+    return tuple(x[rows] for x in done.activations)
 
 
 def _checked_subsample(subsample: int | None) -> int | None:

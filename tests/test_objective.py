@@ -208,6 +208,7 @@ def test_whole_weights_are_repeated_rows(loss, rng):
     ]:
         with pytest.raises((ValueError, dk.NumericalError), match=message):
             loss(outputs, targets, weights)
+    assert np.isnan(jax.jit(loss)(outputs, targets, counts - 1))
 
 
 TERMS = {
@@ -254,3 +255,22 @@ def test_terms_that_read_the_pass_equal_those_alone_and_see_no_dropout(rng):
         assert_close(terms[name], term(model, (X, X), key=key), 1e-4)
     assert_close(terms["wider"], TERMS["norm"](other), 1e-5)
     assert abs(terms["loss"] - losses.mse(model.predict(X), X)) > 1e-2
+
+
+def test_the_scalar_factor_of_one_by_one_values(rng):
+    X, spec = (
+        normal(rng, 6, 1, 2),
+        dk.LayerSpec(kernels.MatrixProduct(kernels.RBF(1.0)), algebras.Full(1)),
+    )
+    values = np.linalg.eigvalsh(reference.gram(reference.rbf(), X))
+    value = regularizers.GramSpectrum(gram="scalar")(
+        dk.DeepRKHM.from_data(X, [spec], key=KEY), (X,)
+    )
+    assert_close(value, 1 / (0.01 + values[0]) + values[-1], 1e-4)
+
+
+def test_a_users_regularizer_gets_a_plain_pair():
+    def term(model, batch, *, key):
+        return jax.vmap(sum, in_axes=((0, 0),))(batch).sum()
+
+    assert dk.Objective(losses.mse, {"own": term})(jnp.sin, (np.ones(3), np.ones(3)))[1]["own"] == 6

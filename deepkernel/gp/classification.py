@@ -167,7 +167,7 @@ def _curvature(gram: Array, latent: Array) -> tuple[Array, Any]:
 
 def _system(gram: Array, root: Array) -> Any:
     """`I + W^½ K W^½`. Its eigenvalues are at least 1 however singular `K` is: no jitter."""
-    return linalg.Dense(jnp.outer(root, root) * gram).factor(1.0, scale=0.0, headroom=0.0)
+    return linalg.Dense(jnp.outer(root, root) * gram)._factor(1.0, scale=0.0, headroom=0.0)
 
 
 def _newton_step(gram: Array, targets: Array, coefficients: Array) -> Array:

@@ -34,7 +34,7 @@ def gaussian_draws(
     normals = jax.random.normal(key, (count, *mean.shape), dtype)
     scale = jnp.where(prior_variance > 0, prior_variance, jnp.finfo(covariance.dtype).tiny ** 0.5)
     # A posterior that was factored in float32 may need more.
-    system: Any = linalg.Dense(covariance).factor(scale=scale, headroom=_FLOAT32_ULPS)
+    system: Any = linalg.Dense(covariance)._factor(scale=scale, headroom=_FLOAT32_ULPS)
     is_slight = system.noise <= _MOST_JITTER * jnp.diagonal(covariance).real.mean()
     draws = mean[None] + linalg.einsum("il,slk->sik", system.factor, normals)
     return draws * jnp.where(is_slight | is_negligible(system.noise, mean), 1, jnp.nan)

@@ -75,14 +75,14 @@ class Exact(Inference):
         super().__init__(kernel, X, y, gram.shape[2])
         remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
         require_memory(gram.factor_rows, X.dtype, copies, remedy)
-        self.system = gram.factor(noise)
+        self.system = gram._factor(noise)
         self.weights = self.system.solve(y)
 
     def posterior(self) -> Posterior:
         return Posterior(self.kernel, self.X, self.weights, self.system.noise, self.system)
 
     def leave_one_out_residuals(self) -> Array:
-        blocks = self.system.inverse_blocks(len(self.X), self.size)
+        blocks = self.system.inverse_blocks()
         return self._solve_blocks(blocks, self.weights)
 
     def fit_sensitivity(self, added: Array) -> Array:

@@ -82,4 +82,4 @@ def _preconditioner(*arguments: Any) -> Callable[[Array], Array]:
     points = X if stride == 1 else jnp.concatenate([X[::stride], centers])
     size = linalg.tile_rows(len(centers), for_moments=True)
     moment = linalg.sum_tiles(second_moment, size, points)
-    return linalg.Dense(moment * (len(X) / len(points))).factor(noise, scale=0.0).solve
+    return linalg.Dense(moment * (len(X) / len(points)))._factor(noise, scale=0.0).solve

@@ -108,7 +108,7 @@ class Posterior(Expansion):
             return prior - self._system.explained(cross, len(prior))
         form = cross.stored()
         features, explained = self._basis.features(form.columns(len(prior)))
-        uncertain = self._noise * form.mixed(self._system.quadratic_forms(features))
+        uncertain = self._noise * form.mixed(self._system._quadratic_forms(features))
         return prior - form.lifted(explained) + uncertain
 
     def _completed(self) -> Self:
@@ -120,8 +120,8 @@ def _system(posterior: Posterior) -> linalg.System:
     gram = posterior.kernel._between(posterior._centers)
     require_memory(gram.factor_rows, posterior._noise.dtype, SOLVE_COPIES, "Use a larger device.")
     if posterior._moment is None:
-        return gram.factor(posterior._noise)
-    return gram.stored().holding(posterior._moment).factor(posterior._noise, scale=0.0)
+        return gram._factor(posterior._noise)
+    return gram.stored().holding(posterior._moment)._factor(posterior._noise, scale=0.0)
 
 
 def _variance(posterior: Posterior, include_noise: bool, X: Array) -> Array:

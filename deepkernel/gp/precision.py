@@ -154,7 +154,7 @@ def variances(kernel: Any, X: Array) -> Float[Array, "n block"]:
 
 def center_system(gram: Array) -> Any:
     """The centers' Gram matrix with its jitter, and its Cholesky factor."""
-    return linalg.Dense(gram).factor(wanted=_CENTER_JITTER * float(jnp.finfo(gram.dtype).eps))
+    return linalg.Dense(gram)._factor(wanted=_CENTER_JITTER * float(jnp.finfo(gram.dtype).eps))
 
 
 def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:

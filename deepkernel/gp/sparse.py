@@ -60,9 +60,9 @@ class Sparse(Inference):
         self.moment, correlation, squares, self.unexplained = sums
         # Cholesky's errors follow each diagonal entry's own size.
         scale = jnp.diagonal(system.matrix).real.mean()
-        self.system = gram.holding(self.moment).factor(noise, scale=scale)
+        self.system = gram.holding(self.moment)._factor(noise, scale=scale)
         slope = correlation - self.system.noise * pilot
-        step = self.system.solve(slope)
+        step = self.system._solve_stacked(slope)
         self.weights = pilot + step
         penalty = self.system.noise * self._inner(pilot, pilot)
         self.misfit = squares + penalty - self._inner(slope, step)
@@ -76,7 +76,7 @@ class Sparse(Inference):
         def residuals(X: Array, y: Array) -> Array:
             features = self._features(X)[1]
             by_sample = features.reshape(len(features), len(X), -1)
-            leverage = self.gram.mixed(self.system.quadratic_forms(by_sample))
+            leverage = self.gram.mixed(self.system._quadratic_forms(by_sample))
             errors = self.gram.stacked(y) - self._fitted(features, self.weights)
             return self._solve_blocks(jnp.eye(self.size)[None] - leverage, errors)
 
@@ -134,5 +134,5 @@ def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p 
     moment = matmul(features, adjoint(features))
     axes = adjoint(jnp.linalg.eigh(moment)[1])
     correlation = einsum("il,lpk->ipk", features, cross.stacked(y[::stride]))
-    weights = cross.holding(moment).factor(noise / stride).solve(correlation)
+    weights = cross.holding(moment)._factor(noise / stride)._solve_stacked(correlation)
     return axes, einsum("il,lpk->ipk", axes, weights)

@@ -62,13 +62,16 @@ class GramKernel(Kernel):
 class Sum(AbstractSum, GramKernel):
     """`left(x, y) + right(x, y)`."""
 
-    _gram = AbstractKernel._gram
+    _gram = AbstractKernel._dense
 
 
 class Scaled(AbstractMultiple, GramKernel, init=False):
     """`scale·kernel(x, y)`."""
 
-    _gram = AbstractKernel._gram
+    _gram = AbstractKernel._dense
+
+    def __check_init__(self) -> None:
+        require_scalar_kernel(self.kernel)
 
 
 class Product(GramKernel):

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -11,14 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
-from ..checks import as_inexact, as_samples, is_traced, require_distinct_when_cast, require_finite
+from ..checks import (
+    as_inexact,
+    as_samples,
+    is_traced,
+    require_distinct_when_cast,
+    require_finite,
+    require_type,
+)
 from ..linalg import Gram
 from ..linalg.matrix_free import GramOperator, combination
 from ..linalg.tiling import tiled_product
-from ..parameters import Inheriting, Positive, compiled, positive_scalar, value_of
+from ..parameters import Extensible, Positive, compiled, positive_scalar, value_of
 
 
-class AbstractKernel(Inheriting):
+class AbstractKernel(Extensible):
+    _bypassed: ClassVar = {"gram": "subclass GramKernel and define _gram(X, Z)"}
     __array_ufunc__ = None  # makes NumPy leave `np.float64(3) * kernel` to the kernel
 
     def __check_init__(self) -> None:
@@ -42,7 +50,7 @@ class AbstractKernel(Inheriting):
 
     def gram(self, X: Any, Z: Any = None) -> Inexact[Array, "rows columns"]:
         """The matrix of `k(X[i], Z[l])`, with `Z = X` by default. Samples lie along axis 0."""
-        return self._checked(self._gram, *checked_pair(X, Z))
+        return self._checked(self._dense, *checked_pair(X, Z))
 
     def diag(self, X: Any) -> Inexact[Array, "n ..."]:
         """`k(X[i], X[i])` for each sample."""
@@ -57,7 +65,7 @@ class AbstractKernel(Inheriting):
 
     def operator(self, X: Any, Z: Any = None) -> Gram:
         """`gram(X, Z)` in its structured form, which multiplies, factors and whitens."""
-        return self._checked(self._operator, *checked_pair(X, Z))
+        return self._checked(self._formed, *checked_pair(X, Z))
 
     def gram_operator(self, X: Any) -> GramOperator:
         """`operator(X)` as a Lineax operator on flat vectors."""
@@ -83,8 +91,16 @@ class AbstractKernel(Inheriting):
     def _operator(self, X: Array, Z: Array | None) -> Gram:
         """For samples of one shape and dtype. No `Z` means `X` itself."""
 
-    def _gram(self, X: Array, Z: Array | None) -> Array:
-        return self._operator(X, Z).dense()
+    def _formed(self, X: Array, Z: Array | None) -> Gram:
+        """`_operator`, held to its contract, since subclasses define it."""
+        gram, shape = self._operator(X, Z), (len(X), len(X if Z is None else Z))
+        require_type(gram, Gram, f"What {type(self).__name__}._operator returns", "a linalg.Gram")
+        if gram.shape[:2] != shape:
+            raise ValueError(f"{type(self).__name__} gave a Gram of {gram.shape[:2]}, not {shape}.")
+        return gram
+
+    def _dense(self, X: Array, Z: Array | None) -> Array:
+        return self._formed(X, Z).dense()
 
     def _diag(self, X: Array) -> Array:
         return jax.vmap(self.evaluate)(X, X)
@@ -95,7 +111,7 @@ class AbstractKernel(Inheriting):
             raise ValueError(
                 f"{count} centers need as many rows of coefficients; got {coefficients.shape}."
             )
-        return tiled_product(lambda X, Z, c: self._operator(X, Z).apply(c), X, Z, coefficients)
+        return tiled_product(lambda X, Z, c: self._formed(X, Z).apply(c), X, Z, coefficients)
 
     def _reduced(self) -> "AbstractKernel":
         """This kernel, less a factor `I` that only repeats it for each output."""
@@ -103,7 +119,7 @@ class AbstractKernel(Inheriting):
 
     def _between(self, X: Array, Z: Array | None = None) -> Gram:
         """`operator`, for samples whose values have been checked."""
-        return compiled(self._operator, *alike(X, Z))
+        return compiled(self._formed, *alike(X, Z))
 
     def _checked(self, method: Callable[..., Any], *arguments: Any) -> Any:
         return self._finite(compiled(method, *arguments), "The kernel's values are not finite.")

@@ -111,7 +111,7 @@ class StructuredKernel(MatrixKernel):
     def _operator(self, X: Array, Z: Array | None) -> linalg.Gram: ...
 
     def evaluate(self, x: Array, y: Array) -> Inexact[Array, "d d"]:
-        return self._gram(jnp.asarray(x)[None], jnp.asarray(y)[None])
+        return self._dense(jnp.asarray(x)[None], jnp.asarray(y)[None])
 
 
 class Separable(StructuredKernel):

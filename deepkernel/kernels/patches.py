@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from ..checks import require_count
-from .base import GramKernel, Kernel
+from .base import GramKernel, Kernel, require_scalar_kernel
 
 
 class PatchMean(GramKernel):
@@ -20,7 +20,7 @@ class PatchMean(GramKernel):
     stride: int = eqx.field(static=True)
 
     def __init__(self, kernel: Kernel, size: int, stride: int = 1) -> None:
-        self.kernel = kernel
+        self.kernel = require_scalar_kernel(kernel)
         self.size = require_count(size, "The patch size")
         self.stride = require_count(stride, "stride")
 

@@ -20,7 +20,7 @@ class Stationary(LengthscaleKernel, init=False):
     """
 
     @abc.abstractmethod
-    def _profile(self, separation: Float[Array, "n m"]) -> Float[Array, "n m"]: ...
+    def _profile(self, separation: Float[Array, "n m"], /) -> Float[Array, "n m"]: ...
 
     def _separation(self, X: Array, Z: Array | None, lengthscale: Array) -> Float[Array, "n m"]:
         return distances.squared(X, Z, lengthscale)

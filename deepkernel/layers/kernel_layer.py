@@ -1,7 +1,7 @@
 """One function in an RKHM: its expansion, inner product and norm."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from .. import linalg
 from ..algebras import Algebra, Diagonal, Full
 from ..checks import as_samples, is_traced, require_choice, require_finite, require_sample_shape
 from ..kernels.matrix import Action, MatrixKernel
-from ..parameters import compiled, value_of
+from ..parameters import Extensible, compiled, value_of
 from ..rkhm import Expansion
 from .base import Layer, Stage
 
@@ -24,7 +24,7 @@ NOT_FINITE = (
 )
 
 
-class KernelLayer(Layer):
+class KernelLayer(Layer, Extensible):
     """`f(x) = Σ_i kernel(x, z_i) c_i`, plus a linear skip if it has one.
 
     The `c_i` lie in `algebra`. `weights` are the `c_i` themselves, or, with `whiten`, the `v` in
@@ -40,6 +40,7 @@ class KernelLayer(Layer):
     whiten: bool = eqx.field(static=True, default=False)
     jitter: float = eqx.field(static=True, default=0.0)
 
+    _bypassed: ClassVar = {"apply": "add a link after it, or subclass Layer"}
     weights = value_of("_weights")
     centers = value_of("_centers")
     skip = value_of("_skip")

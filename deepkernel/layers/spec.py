@@ -52,6 +52,11 @@ class LayerSpec(Spec):
         jitter: float = 1e-3,
     ) -> None:
         require_type(algebra, Algebra, "algebra", "an algebra, such as algebras.Diagonal(8)")
+        element = jax.ShapeDtypeStruct(algebra.shape, jnp.float32)
+        if (shape := jax.eval_shape(lambda a: algebra.embed(a), element).shape) != (
+            algebra.dim,
+        ) * 2:
+            raise ValueError(f"This algebra has dim={algebra.dim}, but embeds into shape {shape}.")
         if not 0 <= jitter < math.inf:
             raise ValueError(f"jitter must be zero or positive; got {jitter}.")
         self.kernel = as_matrix_kernel(kernel).over(algebra)

@@ -8,12 +8,14 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Inexact
 
+from ..checks import nonnegative
 from .basics import adjoint, einsum, large_matmul, matmul
 from .cholesky import unwhiten
 from .jitter import jitter
-from .systems import CholeskySystem, KroneckerSystem, System
+from .systems import CholeskySystem, KroneckerSystem, System, as_columns
 
 
 class Gram(eqx.Module):
@@ -39,14 +41,8 @@ class Gram(eqx.Module):
 
     def apply(self, coefficients: Any) -> Inexact[Array, "n ..."]:
         """The product with coefficients of shape `(m, d, ...)`, or for `d = 1`, `(m, ...)`."""
-        (n, m, d), shape = self.shape, coefficients.shape
-        if shape[:1] != (m,) or (d > 1 and shape[1:2] != (d,)):
-            raise ValueError(
-                f"This kernel's values are {d}×{d}, so {m} centers need coefficients of shape "
-                f"({m}, {d}, k); got {shape}. In a layer, use an algebra of size {d}."
-            )
-        columns = jnp.reshape(coefficients, (m, d, math.prod(shape[1:]) // d))
-        return self._apply(columns).reshape(n, *shape[1:])
+        columns = as_columns(coefficients, *self.shape[1:])
+        return self._apply(columns).reshape(self.shape[0], *np.shape(coefficients)[1:])
 
     def mv(self, vector: Inexact[Array, " md"]) -> Inexact[Array, " nd"]:
         return self._apply(vector.reshape(*self.shape[1:], 1)).ravel()
@@ -60,12 +56,23 @@ class Gram(eqx.Module):
 
         `noise` is one variance or one for each sample, and is raised to the rounding error of `G`.
         """
-        return self.stored().factor(noise)
+        noise, n = nonnegative(noise, "noise"), self._size()
+        if noise.shape not in ((), (n,)):
+            raise ValueError(f"noise must be one number or {n}; got shape {noise.shape}.")
+        return self._factor(noise)
 
-    def unwhiten(self, weights: Inexact[Array, "m ..."], jitter: float) -> Inexact[Array, "m ..."]:
+    def _factor(self, noise: Array) -> System:
+        return self.stored()._factor(noise)
+
+    def unwhiten(self, weights: Any, jitter: float) -> Inexact[Array, "m ..."]:
         """`R⁻¹ weights`, where `R*R = G + jitter·mean(diag G)·I`."""
-        matrix = self.dense()
-        return unwhiten(matrix, weights.reshape(len(matrix), -1), jitter).reshape(weights.shape)
+        columns = jax.lax.collapse(as_columns(weights, self._size(), self.shape[2]), 0, 2)
+        return unwhiten(self.dense(), columns, float(jitter)).reshape(np.shape(weights))
+
+    def _size(self) -> int:
+        if self.shape[0] != self.shape[1]:
+            raise ValueError("Only the operator of one set of samples has a factor. Leave Z out.")
+        return self.shape[0]
 
     def split(self) -> tuple["Gram", Array | None]:
         """`G` and `a` such that this is `G ⊗ a`. Their spectra can be taken apart."""
@@ -106,7 +113,7 @@ class Dense(Gram):
     def stored(self) -> "Dense":
         return self
 
-    def factor(
+    def _factor(
         self, noise: Any = 0.0, *, wanted: float = 0.0, scale: Any = None, headroom: float = 1.0
     ) -> System:
         """`wanted` goes to `jitter`, and `scale` is the size that the matrix's rounding errors are
@@ -117,7 +124,7 @@ class Dense(Gram):
         scale = own if scale is None else jnp.asarray(scale, own.dtype)
         noise = jnp.maximum(noise, jitter(size, dtype, wanted) * scale)
         limit = headroom * jitter(size, dtype, worst_case=True) * jnp.maximum(own, scale)
-        return CholeskySystem.of(self.matrix, noise, limit)
+        return CholeskySystem.of(self.matrix, self.block, noise, limit)
 
     # What the sparse form asks, so that it can work on the matrix of a Kronecker form alone.
 
@@ -160,7 +167,9 @@ class Kronecker(Dense):
     def diagonal(self) -> Array:
         return jnp.kron(jnp.diagonal(self.matrix), jnp.diagonal(self.a))
 
-    def factor(self, noise: Any = 0.0, **_: Any) -> System:
+    def _factor(self, noise: Any = 0.0, **_: Any) -> System:
+        if jnp.ndim(noise):  # scaling the rows to one noise would cost the eigenvalues their digits
+            return Dense(self.dense(), len(self.a))._factor(noise)
         # An eigensolver's errors follow the largest eigenvalue, whatever the entries' scale is.
         scale = jnp.diagonal(self.matrix).real.mean() * self.weight
         least = jitter(len(self.matrix), self.matrix.dtype) * scale

@@ -12,6 +12,7 @@ from jaxtyping import Array, Inexact
 
 from .basics import adjoint, einsum, matmul, squared_modulus
 from .gram import Dense, Gram, Kronecker
+from .tiling import map_rows
 
 
 class Sandwich(Gram):
@@ -32,9 +33,12 @@ class Sandwich(Gram):
         return matmul(self.left, einsum("il,lpk->ipk", self.scalar, inner))
 
     def dense(self) -> Array:
-        blocks, (n, m, d) = einsum("iap,lbp->ialb", self.left, self.right.conj()), self.shape
-        scalar = 1 if self.scalar is None else self.scalar[:, None, :, None]
-        return (scalar * blocks).reshape(n * d, m * d)
+        def row(parts: tuple[Array, Any]) -> Array:
+            blocks = einsum("ap,lbp->alb", parts[0], self.right.conj())
+            return blocks if parts[1] is None else parts[1][None, :, None] * blocks
+
+        n, m, d = self.shape
+        return map_rows(row, (self.left, self.scalar), m * d * d).reshape(n * d, m * d)
 
     def diagonal(self) -> Array:
         scalar = 1 if self.scalar is None else jnp.diagonal(self.scalar)[:, None]

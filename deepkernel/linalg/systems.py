@@ -4,14 +4,17 @@ No derivative passes through the factorization unless it has to.
 """
 
 import abc
+import math
 from functools import partial
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Inexact
 
+from ..checks import as_inexact
 from .basics import adjoint, einsum, matmul, squared_modulus
 from .cholesky import inverse_from_factor, solve_lower, solve_upper, with_derivative
 from .derivatives import custom_jvp
@@ -19,52 +22,74 @@ from .jitter import jitter
 from .tiling import map_rows
 
 
-class System(eqx.Module):
-    """`S = G + noise·I`. A form's own system defines `solve` and `log_determinant`."""
+def as_columns(values: Any, count: int, d: int) -> Inexact[Array, "count d k"]:
+    """What an operator on `count` samples with `d×d` values can multiply or solve."""
+    values, wanted = as_inexact(values), (count, d) if d > 1 else (count,)
+    if values.shape[: len(wanted)] != wanted:
+        remedy = f" In a layer, use an algebra of size {d}." if d > 1 else ""
+        raise ValueError(
+            f"This kernel's values are {d}×{d}, so {count} centers need an array whose shape "
+            f"starts with {wanted}; got {values.shape}.{remedy}"
+        )
+    return values.reshape(count, d, math.prod(values.shape[1:]) // d)
 
-    noise: eqx.AbstractVar[Float[Array, "..."]]
+
+class System(eqx.Module):
+    """`S = G + noise·I`, for `n` samples with `d×d` values.
+
+    A form's own system adds its fields, and defines `_solve` and `log_determinant`.
+    """
+
+    n: int = eqx.field(static=True)
+    d: int = eqx.field(static=True)
+    noise: Float[Array, "..."]
 
     @abc.abstractmethod
-    def solve(self, rhs: Inexact[Array, "n ..."]) -> Inexact[Array, "n ..."]:
-        """`S⁻¹ rhs`, for a right-hand side that the operator's `apply` would take."""
+    def _solve(self, rhs: Inexact[Array, "n d k"]) -> Inexact[Array, "n d k"]: ...
 
     @abc.abstractmethod
     def log_determinant(self) -> Float[Array, ""]:
         """Of the whole `nd×nd` matrix."""
 
+    def solve(self, rhs: Any) -> Inexact[Array, "n ..."]:
+        """`S⁻¹ rhs`, for an array that the operator's `apply` would take."""
+        return self._solve(as_columns(rhs, self.n, self.d)).reshape(np.shape(rhs))
+
     def explained(self, cross: Any, groups: int) -> Inexact[Array, "groups B B"]:
-        """The diagonal blocks of `C S⁻¹ C*`, for the Gram operator `C` of new samples."""
-        form = cross.stored()
-        return form.mixed(form.mixed(self.quadratic_forms(form.columns(groups))))
+        """So many diagonal blocks of `C S⁻¹ C*`, for the Gram operator `C` of new samples."""
+        return self._quadratic_forms(adjoint(cross.dense()).reshape(self.n * self.d, groups, -1))
 
-    def inverse_blocks(self, n: int, d: int) -> Inexact[Array, "n d d"]:
+    def inverse_blocks(self) -> Inexact[Array, "n d d"]:
         """The diagonal blocks of `S⁻¹`."""
-        rows = n * d // self._copies
-        return self.quadratic_forms(jnp.eye(rows, dtype=self.noise.dtype).reshape(rows, n, -1))
+        rows = self.n * self.d // self._copies
+        identity = jnp.eye(rows, dtype=self.noise.dtype)
+        return self._quadratic_forms(identity.reshape(rows, self.n, -1))
 
-    def quadratic_forms(self, columns: Inexact[Array, "N t b"]) -> Inexact[Array, "t bp bp"]:
+    def _solve_stacked(self, rhs: Inexact[Array, "N p k"]) -> Inexact[Array, "N p k"]:
+        return self._solve(rhs.reshape(self.n, self.d, -1)).reshape(rhs.shape)
+
+    def _quadratic_forms(self, columns: Inexact[Array, "N t b"]) -> Inexact[Array, "t bp bp"]:
         """`(C ⊗ I)* S⁻¹ (C ⊗ I)` for each of the `t` matrices `C` in `columns`."""
         p = self._copies
 
         def form(matrix: Array) -> Array:
             lifted = jnp.kron(matrix, jnp.eye(p, dtype=matrix.dtype)).reshape(len(matrix), p, -1)
-            return einsum("ipb,ipc->bc", lifted.conj(), self.solve(lifted))
+            return einsum("ipb,ipc->bc", lifted.conj(), self._solve_stacked(lifted))
 
         return map_rows(form, columns.swapaxes(0, 1), len(columns) * (columns.shape[2] * p) ** 2)
 
     @property
     def _copies(self) -> int:
-        """The rows of `S` for each row of the stored form's matrix."""
+        """The `p` of `G ⊗ a`."""
         return 1
 
 
 class CholeskySystem(System):
     matrix: Inexact[Array, "N N"]
     _factor: Inexact[Array, "N N"]  # carries no derivative
-    noise: Float[Array, "..."]
 
     @classmethod
-    def of(cls, gram: Array, noise: Array, limit: Array) -> "CholeskySystem":
+    def of(cls, gram: Array, d: int, noise: Array, limit: Array) -> "CholeskySystem":
         by_row = jnp.broadcast_to(noise.reshape(-1, 1), (noise.size, len(gram) // noise.size))
         shift = by_row.reshape(-1, 1) * jnp.eye(len(gram), dtype=gram.dtype)
         fixed_gram, fixed_shift = jax.lax.stop_gradient((gram, shift))
@@ -84,13 +109,13 @@ class CholeskySystem(System):
 
         start = jnp.zeros_like(least), jnp.zeros_like(fixed_gram + least)
         growth, factor = jax.lax.while_loop(failed, attempt, start)
-        return cls(gram + growth * shift, factor, growth * noise)
+        return cls(len(gram) // d, d, growth * noise, gram + growth * shift, factor)
 
     @property
     def factor(self) -> Inexact[Array, "N N"]:
         return with_derivative(self.matrix, self._factor)
 
-    def solve(self, rhs: Array) -> Array:
+    def _solve(self, rhs: Array) -> Array:
         def solve(_: Any, rhs: Array) -> Array:
             return solve_upper(self._factor, solve_lower(self._factor, rhs))
 
@@ -101,24 +126,23 @@ class CholeskySystem(System):
     def log_determinant(self) -> Array:
         return _log_determinant(self.matrix, self._factor)
 
-    def quadratic_forms(self, columns: Array) -> Array:
+    def _quadratic_forms(self, columns: Array) -> Array:
         whitened = solve_lower(self.factor, columns)
         return einsum("itb,itc->tbc", whitened.conj(), whitened)
 
-    def inverse_blocks(self, n: int, d: int) -> Array:
-        inverse = _inverse(self.matrix, self._factor).reshape(n, d, n, d)
+    def inverse_blocks(self) -> Array:
+        inverse = _inverse(self.matrix, self._factor).reshape(self.n, self.d, self.n, self.d)
         return jnp.moveaxis(jnp.diagonal(inverse, axis1=0, axis2=2), -1, 0)
 
 
 class KroneckerSystem(System):
-    """`G ⊗ a + I` with `G` in units of the noise, which is diagonal in their eigenvectors.
+    """Diagonal in the eigenvectors of `G` and `a`, so it costs `n³ + d³`.
 
     The eigenvectors carry no derivative: they have none at a repeated eigenvalue, as of `a = I`.
     """
 
     gram: Inexact[Array, "N N"]
     a: Inexact[Array, "p p"]
-    noise: Float[Array, "..."]
     _gram_eigen: tuple[Array, Array]
     _a_eigen: tuple[Array, Array]
 
@@ -129,13 +153,11 @@ class KroneckerSystem(System):
             least = -jitter(len(matrix), matrix.dtype, worst_case=True) * values[-1]
             return jnp.where(values < least, jnp.nan, jnp.maximum(values, 0)), vectors
 
-        root = jnp.sqrt(noise).reshape(-1, 1)
-        gram = gram / root / root.T
-        return cls(gram, a, noise, eigen(gram), eigen(a))
+        return cls(len(gram), len(a), noise, gram, a, eigen(gram), eigen(a))
 
-    def solve(self, rhs: Array) -> Array:
+    def _solve(self, rhs: Array) -> Array:
         (values, basis), (a_values, a_basis) = self._gram_eigen, self._a_eigen
-        spectrum = jnp.outer(values, a_values) + 1
+        spectrum = jnp.outer(values, a_values) + jax.lax.stop_gradient(self.noise)
 
         def both(left: Array, right: Array, x: Array) -> Array:
             return einsum("pq,iqk->ipk", right, einsum("il,lqk->iqk", left, x))
@@ -144,10 +166,8 @@ class KroneckerSystem(System):
             rotated = both(adjoint(basis), adjoint(a_basis), rhs)
             return both(basis, a_basis, rotated / spectrum[..., None])
 
-        root, parts = jnp.sqrt(self.noise).reshape(-1, 1, 1), (self.gram, self.a)
-        columns = rhs.reshape(len(self.gram), len(self.a), -1) / root
-        solution = linear_solve(lambda x: both(*parts, x) + x, solve, columns, *parts)
-        return (solution / root).reshape(rhs.shape)
+        parts = self.gram, self.a
+        return linear_solve(lambda x: both(*parts, x) + self.noise * x, solve, rhs, *parts)
 
     def log_determinant(self) -> Array:
         """Expanded around the eigenvectors, which makes the first two derivatives exact."""
@@ -159,15 +179,18 @@ class KroneckerSystem(System):
 
         values, couplings = rotated(self.gram, *self._gram_eigen)
         a_values, a_couplings = rotated(self.a, *self._a_eigen)
-        spectrum = jnp.outer(values, a_values) + 1
+        spectrum = jnp.outer(values, a_values) + self.noise
         rows, columns = a_values[None] / spectrum, values[:, None] / spectrum
         second_order = (couplings * matmul(rows, rows.T)).sum()
         second_order += (a_couplings * matmul(columns.T, columns)).sum()
-        return jnp.log(spectrum * self.noise.reshape(-1, 1)).sum() - second_order / 2
+        return jnp.log(spectrum).sum() - second_order / 2
+
+    def explained(self, cross: Any, groups: int) -> Array:
+        return cross.mixed(cross.mixed(self._quadratic_forms(cross.columns(groups))))
 
     @property
     def _copies(self) -> int:
-        return len(self.a)
+        return self.d
 
 
 def linear_solve(matvec: Any, solve: Any, rhs: Array, *matrices: Array) -> Array:

@@ -68,15 +68,16 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
 
 def tiled_product(product: Callable[..., Array], X: Array, Z: Array | None, c: Array) -> Array:
     """`product(X, Z, c)`, which sums over the rows of `Z` and `c`. No `Z` means `X` itself."""
-    # Over a mesh, XLA cannot split a loop of tiles by device.
-    if len(X) <= _HELD_WHOLE * tile_rows(len(c)) or devices.device_count() > 1:
+    # Over a mesh, tiles can make devices exchange rows, so there they wait until memory needs them.
+    count = devices.device_count()
+    if len(X) <= _HELD_WHOLE * tile_rows(len(c)) * (1 if count == 1 else 8 * count):
         return product(X, Z, c)
     centers, columns = X if Z is None else Z, min(len(c), _TILE_COLUMNS)
 
     def rows(X: Array) -> Array:
         return sum_tiles(lambda Z, c: product(X, Z, c), columns, centers, c)
 
-    return map_tiles(rows, tile_rows(columns), X)
+    return devices.on_each_device(lambda X: map_tiles(rows, tile_rows(columns), X), X)
 
 
 def _in_tiles(size: int, arrays: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:

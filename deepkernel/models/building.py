@@ -1,6 +1,7 @@
 """Setting a chain up from data, link by link."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -52,14 +53,16 @@ def build_chain(
     keys = jax.random.split(key, len(links))
     for depth, link in enumerate(links):
         if isinstance(link, Spec):
-            is_last = depth == len(links) - 1
-            link = link.build(points, is_last=is_last, own_centers=free and trains, key=keys[depth])
-        if free and isinstance(link, Layer):
-            link = link.with_centers(as_centers(points, trains))
+            build = partial(link.build, points, is_last=depth == len(links) - 1, key=keys[depth])
+            link = build(own_centers=free)
+            if free and not trains:
+                bare = build(own_centers=False)
+                fixed = bare.with_centers(as_centers(points, trains=False))
+                link = link if fixed is bare else fixed
         chain.append(link)
         points = staged(paramax.unwrap(link), points).pushed
     are_used = any(isinstance(x, Layer) and x.with_centers(centers) is not x for x in chain)
-    return tuple(chain), centers if are_used else None, input_kernel
+    return tuple(chain), centers if are_used and not free else None, input_kernel
 
 
 class PushedCenters(paramax.AbstractUnwrappable[Array]):

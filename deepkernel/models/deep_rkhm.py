@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,13 +16,13 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 from .. import checks, chunks
 from ..kernels import MatrixKernel, as_matrix_kernel
 from ..layers.base import Layer, apply_link, staged
-from ..parameters import compiled, frozen, is_fixed, value_of
+from ..parameters import Extensible, compiled, frozen, is_fixed, value_of
 from ..protocol import Model, Pass, expanded
 from ..transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge, pf_norm_between
 from .building import PushedCenters, build_chain, check_links, choose_centers
 
 
-class DeepRKHM(Model):
+class DeepRKHM(Model, Extensible):
     """`head ∘ f_L ∘ ⋯ ∘ f_1`. Build one with `from_data`.
 
     `chain` holds the links as they are stored and trained. `layers` shows the same links, each
@@ -35,6 +35,7 @@ class DeepRKHM(Model):
     input_kernel: MatrixKernel | None
     input_shape: tuple[int, ...] = eqx.field(static=True)
 
+    _bypassed: ClassVar = {"forward": "pass head=, or wrap the chain in a dk.Model"}
     centers = value_of("_centers")
 
     @classmethod
@@ -155,12 +156,10 @@ class DeepRKHM(Model):
             return Pass(model, None, (), grams)
         X = checks.require_sample_shape(X, self.input_shape)
         chain_key, head_key = (None, None) if key is None else jax.random.split(key)
-        activations = noisy = _activations(chain, X, None)
-        if key is not None and not all(isinstance(link, Layer) for link in chain):
-            noisy = _activations(chain, X, chain_key)
-        head = staged(self.head, None).link
-        outputs = noisy[-1] if head is None else apply_link(head, noisy[-1], head_key)
-        return Pass(model, outputs, activations, grams)
+        activations, head = _activations(chain, X, chain_key), staged(self.head, None).link
+        outputs = activations[-1] if head is None else apply_link(head, activations[-1], head_key)
+        is_clean = key is None or all(isinstance(link, Layer) for link in chain)
+        return Pass(model, outputs, activations if is_clean else (), grams)
 
     def _pf_norms(self, activations: Any, ridge: Any, per_layer: bool, as_penalty: bool) -> Array:
         if not isinstance(self.chain[0], Layer) and self.input_kernel is None:

@@ -30,10 +30,10 @@ class Predictor(Finished):
         return self.inputs.apply(self._by_position(X))
 
     def predict(self, X: Any) -> np.ndarray:
-        forward = expanded(self.model).forward
+        model = self.model if isinstance(self.model, Finished) else expanded(self.model)
 
         def answers(inputs: np.ndarray) -> np.ndarray:
-            outputs = np.asarray(chunks.predict(forward, inputs))
+            outputs = np.asarray(model.predict(inputs))
             if self.labels is not None:
                 return np.asarray(self.labels)[outputs.argmax(axis=-1)]
             return outputs if self.targets is None else self.targets.invert(outputs)

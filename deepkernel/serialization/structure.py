@@ -23,8 +23,11 @@ def is_array(leaf: Any) -> bool:
     return (eqx.is_array(leaf) or isinstance(leaf, np.generic)) and not isinstance(leaf, str)
 
 
-def describe(model: Any) -> tuple[Any, dict[str, Any]]:
-    """The structure of `model`, and its arrays by the path that leads to each."""
+def describe(model: Any, *, whole: bool = False) -> tuple[Any, dict[str, Any]]:
+    """The structure of `model`, and its arrays by the path that leads to each.
+
+    Unless it is to be `whole`, it lacks the fields that can be computed again.
+    """
     arrays: dict[str, Any] = {}
 
     def visit(node: Any, path: str) -> Any:
@@ -49,7 +52,7 @@ def describe(model: Any) -> tuple[Any, dict[str, Any]]:
                 # Underscores mark what is private to the code, which is no concern of the format.
                 fields = [(name.lstrip("_"), value) for name, value in fields]
             if tag:
-                kept = (field for field in fields if field[0] not in TAGS[tag].computed)
+                kept = (field for field in fields if whole or field[0] not in TAGS[tag].computed)
                 return {"type": tag, "fields": parts(kept)}
             return {"foreign": type(node).__qualname__, "fields": parts(fields)}
         children, _ = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
@@ -99,11 +102,12 @@ def rebuild(description: Any, read: Callable[[dict[str, Any]], Any], path: str =
             return description
 
 
-def filled(like: Any, arrays: Mapping[str, Any]) -> Any:
+def filled(like: Any, arrays: Mapping[str, Any], *, whole: bool = False) -> Any:
     """`like` with other arrays, by the names that `describe` gives to its own."""
     # One object may stand in several places of a template, so give each place its own.
     marked = jax.tree.map(lambda leaf: np.zeros(0) if is_array(leaf) else leaf, like)
-    found = {id(marker): arrays[name] for name, marker in describe(marked)[1].items()}
+    markers = describe(marked, whole=whole)[1]
+    found = {id(marker): arrays[name] for name, marker in markers.items()}
     return jax.tree.map(lambda leaf: found.get(id(leaf), leaf), marked)
 
 

@@ -160,7 +160,7 @@ def _changing(state: State) -> dict[str, Any]:
 
 
 def _arrays(state: State) -> dict[str, Any]:
-    return describe(_changing(state))[1]
+    return describe(_changing(state), whole=True)[1]
 
 
 def _by_path(like: State, saved: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -170,7 +170,7 @@ def _by_path(like: State, saved: dict[str, Any] | None) -> dict[str, Any] | None
     leaves, structure = jax.tree.leaves(saved), jax.tree.structure(_changing(like))
     if len(leaves) != structure.num_leaves:
         return saved
-    return describe(jax.tree.unflatten(structure, leaves))[1]
+    return describe(jax.tree.unflatten(structure, leaves), whole=True)[1]
 
 
 def _shapes(arrays: dict[str, Any]) -> Any:
@@ -178,5 +178,5 @@ def _shapes(arrays: dict[str, Any]) -> Any:
 
 
 def _restored(like: State, arrays: dict[str, Any]) -> State:
-    parts = filled(_changing(like), arrays)
+    parts = filled(_changing(like), arrays, whole=True)
     return dataclasses.replace(like, **{name: parts[name.lstrip("_")] for name in _CHANGING})

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from ..checks import NumericalError, require_type
+from ..checks import NumericalError
 from ..losses import aligned_targets
 from ..objective import Objective
 from ..protocol import as_model
@@ -38,7 +38,8 @@ class EarlyStopping:
 def scorer(
     validation: Any, training: Rows, objective: Any, metric: Any, key: PRNGKeyArray
 ) -> Callable[[Any], float]:
-    require_type(validation, tuple | list, "validation", "a pair (X, y)")
+    if not isinstance(validation, tuple | list) or len(validation) != 2:
+        raise TypeError(f"validation must be a pair (X, y); got {validation!r:.80}.")
     X, y = map(jnp.asarray, Rows.checked(*validation, prefix="validation ").take())
     if metric is None and isinstance(objective, Objective):
         metric = objective.loss

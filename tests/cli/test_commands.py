@@ -82,9 +82,14 @@ def test_a_diverged_run_keeps_its_last_good_model_and_the_others_go_on(folder):
     ("old", "new", "message"),
     [
         ('"rbf"', '"gauss"', r"model.layers\[0\].kernel.type: 'gauss' is not one of 'rbf', .*'lap"),
-        ('"rbf"', '"rbf", lengthscale = -1', r"layers\[0\]: lengthscale must be positive"),
+        ('"rbf"', '"rbf", lengthscale = -1', r"layers\[0\].kernel: lengthscale must be positive"),
         ('"rbf"', '"rbf", variance = "big"', r"layers\[0\].kernel.variance: .*number"),
         ('"rbf"', '"heat", variance = 2', r"kernel: unknown key 'variance'; .* time, normalized"),
+        (
+            "steps = 200",
+            '[objective.regularizers.r]\ntype = "rkhm_norm"',
+            "r.weight: this key is req",
+        ),
         ("steps", "stpes", "training: unknown key 'stpes'; the valid keys are steps, batch_size"),
         ("steps = 200", 'optimizer = "adm"', "training.optimizer: .*'adam', 'adamw' or 'sgd'"),
         ("steps = 200", "steps = 0", "training.steps: .*greater than 0"),

@@ -35,7 +35,7 @@ def test_products_solves_determinants_and_whitening(name, noise, x64, rng):
             "solve": system.solve(c),
             "determinant": system.log_determinant(),
             "explained": system.explained(cross, 1),
-            "inverse": system.inverse_blocks(4, gram.shape[2]),
+            "inverse": system.inverse_blocks(),
             "unwhitened": gram.unwhiten(c, 0.01),
         }
 
@@ -73,3 +73,26 @@ def test_a_norm_between_operators_is_that_of_their_matrices(rng):
     X = normal(rng, 5, 3, 3)
     expected = reference.pf_norm(reference.gram(f, X), reference.gram(g, X))
     assert_close(dk.pf_norm(first.operator(X), second.operator(X)), expected, 1e-4)
+
+
+def test_one_row_with_no_noise_costs_a_separable_solve_no_digits(rng):
+    X, a, noise = normal(rng, 30, 2), np.array([[2, 0.5], [0.5, 1]]), np.full(30, 0.1)
+    noise[7] = 0
+    system = kernels.Separable(kernels.RBF(1.0), a).operator(X).factor(noise)
+    matrix = np.kron(reference.gram(reference.rbf(), X), a) + np.diag(np.repeat(noise, 2))
+    assert_close(system.solve(np.ones((30, 2))).ravel(), np.linalg.solve(matrix, np.ones(60)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda G: G.factor([0.1, 1.0]), "one number or 8"),
+        (lambda G: G.factor(-1), "zero or positive"),
+        (lambda G: G.factor(0.1).solve(np.ones((2, 8))), r"starts with \(8,\)"),
+        (lambda G: G.unwhiten(np.ones((4, 4)), 1e-3), r"starts with \(8,\)"),
+        (lambda G: dk.linalg.Dense(G.dense()[:2]).factor(), "one set of samples"),
+    ],
+)
+def test_bad_input_is_named(call, message, rng):
+    with pytest.raises(ValueError, match=message):
+        call(kernels.RBF().operator(normal(rng, 8, 2)))

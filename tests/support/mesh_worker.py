@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import deepkernel as dk
-from deepkernel import algebras, kernels, losses, regularizers
+from deepkernel import algebras, devices, kernels, losses, regularizers
 
 
 def train(mesh, checkpoint=None):
@@ -28,7 +28,16 @@ def train(mesh, checkpoint=None):
         dk.fit(model, [(X, y)], batch_size=64, **options),
         dk.fit(model, X, y, **options),  # 203 rows do not split evenly
     ]
+    large = np.tile(X, (45, 1))  # enough pairs for tiles on each of four devices
+
+    @jax.jit
+    def product(X):
+        with devices.tracing_on(devices.row_mesh(mesh)):
+            return devices.joined(kernels.RBF(9.0).apply(X[:, :3], X[:, :3], X[:, 0] ** 2))
+
+    tiled = product(devices.replicate(large.astype("f"), devices.row_mesh(mesh)))
     return {
+        "tiled": devices.local_copy(tiled, mesh),
         "objective": np.stack([run.history["objective"] for run in runs]),
         "predictions": np.stack([run.model.predict(X, mesh=mesh) for run in runs]),
     }

@@ -187,3 +187,12 @@ def test_a_checkpoints_arrays_are_found_by_path(path):
     np.testing.assert_array_equal(
         last["optimizer_state.0.mu.a"], result.state.optimizer_state[0].mu["a"]
     )
+
+
+def test_a_model_that_trains_a_posteriors_arrays_resumes(path):
+    def objective(model, batch, *, key):
+        return dk.losses.mse(model[0].predict(batch[0]), batch[1])
+
+    model = [dk.gp.GaussianProcess(dk.kernels.RBF()).condition(X[:5], y[:5])]
+    options = {**OPTIONS, "objective": objective, "checkpoint": path}
+    assert eqx.tree_equal(*(dk.fit(model, X, y, **options).model for _ in range(2)))

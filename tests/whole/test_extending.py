@@ -122,17 +122,16 @@ class Fourier(linalg.Gram):
         n, m, d = self.shape
         return self._apply(jnp.eye(m * d).reshape(m, d, -1)).reshape(n * d, m * d)
 
-    def factor(self, noise=0.0):
+    def _factor(self, noise):
         shifted = self.spectra + (noise * jnp.eye(self.shape[0]))[None]
-        return FourierSystem(Fourier(jnp.linalg.inv(shifted)), jnp.asarray(noise))
+        return FourierSystem(*self.shape[1:], noise, Fourier(jnp.linalg.inv(shifted)))
 
 
 class FourierSystem(linalg.System):
     inverse: Fourier
-    noise: jax.Array
 
-    def solve(self, rhs):
-        return self.inverse.apply(rhs.reshape(*self.inverse.shape[1:], -1)).reshape(rhs.shape)
+    def _solve(self, rhs):
+        return self.inverse.apply(rhs)
 
     def log_determinant(self):
         return -jnp.linalg.slogdet(self.inverse.spectra)[1].sum()
@@ -193,13 +192,11 @@ def test_a_fourier_form_serves_a_whitened_layer_and_its_norms(x64, rng):
     assert_close(model.pf_norm(X), reference.pf_norm(gram, after), 1e-8)
 
 
-class Centered(dk.Model):
-    """It is no function of one sample."""
-
+class OfBatches(dk.Model):
     slope: Any
 
     def forward(self, X, *, key=None):
-        return self.slope * (X - X.mean())
+        return self.slope * X.reshape(len(X))
 
 
 class WithAForwardOfItsOwn(eqx.Module):
@@ -212,7 +209,7 @@ class WithAForwardOfItsOwn(eqx.Module):
         return self.slope * x
 
 
-@pytest.mark.parametrize("cls", [Centered, WithAForwardOfItsOwn])
+@pytest.mark.parametrize("cls", [OfBatches, WithAForwardOfItsOwn])
 def test_only_a_models_class_decides_how_it_is_called(cls):
     X = np.linspace(-1, 1, 16)
     options = {"optimizer": optax.adam(0.1), "steps": 200, "validation": (X, 3 * X), "key": KEY}
@@ -252,3 +249,37 @@ def test_pyright_accepts_inherited_constructors_and_still_finds_mistakes(tmp_pat
     ]
     output = subprocess.run(command, capture_output=True, text=True).stdout
     assert ("1 error," in output, "lenghtscale" in output) == (True, True), output
+
+
+class Transposed(kernels.GramKernel):
+    def _gram(self, X, Z):
+        return Z @ X.T
+
+
+class Unwrapped(kernels.StructuredKernel):
+    def _operator(self, X, Z):
+        return X @ X.T
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda X: Transposed().gram(X, X[:2]), r"Transposed gave .*\(2, 3\), not \(3, 2\)"),
+        (lambda X: Unwrapped().gram(X), "must be a linalg.Gram"),
+        (lambda X: dk.LayerSpec(Cauchy(), Centrosymmetric(3)), r"embeds into shape \(2, 3\)"),
+        (lambda X: regularizers.RKHMNorm()(OfBatches(1.0)), "must be a DeepRKHM"),
+        (lambda X: dk.Objective()(X, (X, X)), "must be a dk.Model"),
+    ],
+)
+def test_mistakes_in_a_part_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(np.ones((3, 2)))
+
+
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [(kernels.RBF, "gram"), (layers.KernelLayer, "apply"), (dk.DeepRKHM, "forward")],
+)
+def test_an_override_that_training_would_ignore_is_refused(base, name):
+    with pytest.raises(TypeError, match=f"ignore Own.{name}. Instead"):
+        type(base)("Own", (base,), {name: lambda self, X: X})

@@ -1,6 +1,7 @@
 """Kernel tables. A kernel whose arguments are numbers and kernels needs no line here."""
 
 import functools
+import inspect
 import operator
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, TypeAd
 
 from ... import kernels
 from ...parameters import frozen
-from .section import Part, classes_in, one_of, part
+from .section import CheckedPart, Part, classes_in, one_of, part
 
 KernelConfig = Annotated[SerializeAsAny[Any], BeforeValidator(lambda x: _ANY.validate_python(x))]
 
@@ -59,11 +60,16 @@ class _MatrixPolynomial(_Kernel):
         return kernels.MatrixPolynomial([np.eye(dim)] * (self.degree + 1))
 
 
-_WITH_MATRIX = kernels.Separable, kernels.MatrixProduct
+class _Scalar(_Kernel, CheckedPart):
+    pass
+
+
+def _table(cls: Any) -> Any:
+    takes = inspect.signature(cls.__init__).parameters
+    base = _WithMatrix if "a" in takes else _Kernel if "kernel" in takes else _Scalar
+    return part(cls, base, kernel=KernelConfig, a=list[list[float]] | None, algebra=None)
+
+
 _OTHERS = kernels.Sum, kernels.Product, kernels.MatrixSum, kernels.MatrixScaled, kernels.Composed
-_TABLES = [
-    part(cls, _WithMatrix if cls in _WITH_MATRIX else _Kernel, kernel=KernelConfig, algebra=None)
-    for cls in classes_in(kernels)
-    if cls not in (*_OTHERS, kernels.MatrixPolynomial)
-]
+_TABLES = [_table(x) for x in classes_in(kernels) if x not in (*_OTHERS, kernels.MatrixPolynomial)]
 _ANY: TypeAdapter[Any] = TypeAdapter(one_of([*_TABLES, _Combination, _MatrixPolynomial]))

@@ -13,7 +13,8 @@ from .data import DataConfig, Fraction
 from .model import ModelConfig
 from .section import CheckedPart, Section, classes_in, keys_of, one_of, part
 
-_REGULARIZER = one_of(part(cls, CheckedPart) for cls in classes_in(regularizers))
+_KINDS = {"weight": (NonNegativeFloat, ...), "eta": PositiveFloat}  # no weight suits all runs
+_REGULARIZER = one_of(part(cls, CheckedPart, **_KINDS) for cls in classes_in(regularizers))
 _RegressionLoss: Any = Literal[tuple(name for name in losses.__all__ if name != "cross_entropy")]
 
 

@@ -19,7 +19,7 @@ _CHECKED: dict[Any, Any] = {
     int | None: Annotated[int | None, Field(gt=0)],
     float: NonNegativeFloat,
     Sequence[int]: Annotated[list[PositiveInt], Field(min_length=1)],
-    Any: float | list[float] | list[list[float]] | None,
+    Any: float | list[float] | None,
 }
 
 
@@ -68,13 +68,14 @@ def keys_of(
 ) -> Any:
     """A table with the arguments of `function`, or those named in `only`.
 
-    `kinds` replace annotations, and None leaves an argument out.
+    `kinds` replace annotations, a pair also the default, and None leaves an argument out.
     """
     hints, fields = typing.get_type_hints(function), {}
     for name, parameter in inspect.signature(function).parameters.items():
         kind = kinds.get(name, _CHECKED.get(hints.get(name), hints.get(name)))
         if kind is not None and (not only or name in only.split()):
-            fields[name] = kind, ... if parameter.default is parameter.empty else parameter.default
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[name] = kind if isinstance(kind, tuple) else (kind, default)
     return pydantic.create_model("Keys", __base__=base, **fields)
 
 
