@@ -44,7 +44,7 @@ class MatrixProduct(StructuredKernel):
     def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
         features = self._inputs_of_parts
         scalar = self.kernel._gram(features(X), None if Z is None else features(Z))
-        return Sandwich(_matrices(X), _matrices(X if Z is None else Z), scalar)
+        return Sandwich(_matrices(X), linalg.adjoint(_matrices(X if Z is None else Z)), scalar)
 
 
 class MatrixPolynomial(StructuredKernel):
@@ -73,8 +73,8 @@ class MatrixPolynomial(StructuredKernel):
         return features
 
     def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
-        left = linalg.adjoint(self._features(X))
-        return Sandwich(left, left if Z is None else linalg.adjoint(self._features(Z)))
+        left = self._features(X)
+        return Sandwich(linalg.adjoint(left), left if Z is None else self._features(Z))
 
 
 def _matrices(X: Array) -> Inexact[Array, "n d p"]:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Inexact
 
+from .basics import einsum
+
 
 class Search(NamedTuple):
     solution: Array
@@ -32,7 +34,7 @@ def conjugate_gradients(
     """
 
     def dot(left: Array, right: Array) -> Array:
-        return (left.conj() * right).sum(axis=0, keepdims=True).real
+        return einsum("i...,i...->...", left.conj(), right).real[None]
 
     def ratio(above: Array, below: Array) -> Array:
         return jnp.where(below == 0, 0, above / below)

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Inexact
 
-from .basics import adjoint, einsum, matmul, squared_modulus
+from .basics import einsum, matmul, squared_modulus
 from .gram import Dense, Gram, Kronecker
 from .tiling import map_rows
 
 
 class Sandwich(Gram):
-    """The blocks `scalar[i, l]·left[i] right[l]*`. No `scalar` means ones."""
+    """The blocks `scalar[i, l]·left[i] right[l]`. No `scalar` means ones."""
 
     left: Inexact[Array, "n d p"]
-    right: Inexact[Array, "m d p"]
+    right: Inexact[Array, "m p d"]
     scalar: Inexact[Array, "n m"] | None = None
 
     @property
@@ -27,14 +27,14 @@ class Sandwich(Gram):
         return len(self.left), len(self.right), self.left.shape[1]
 
     def _apply(self, coefficients: Array) -> Array:
-        inner = matmul(adjoint(self.right), coefficients)
+        inner = matmul(self.right, coefficients)
         if self.scalar is None:
             return einsum("iap,pk->iak", self.left, inner.sum(axis=0))
         return matmul(self.left, einsum("il,lpk->ipk", self.scalar, inner))
 
     def dense(self) -> Array:
         def row(parts: tuple[Array, Any]) -> Array:
-            blocks = einsum("ap,lbp->alb", parts[0], self.right.conj())
+            blocks = einsum("ap,lpb->alb", parts[0], self.right)
             return blocks if parts[1] is None else parts[1][None, :, None] * blocks
 
         n, m, d = self.shape
