@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -12,10 +11,12 @@ from jaxtyping import Array, Shaped
 
 from . import checks, devices, linalg
 from .linalg.float64 import is_widened
+from .programs import Program
 
 Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
 
-_CPU_SIZES, _ACCELERATOR_SIZES = (16, 128, 1024), (128, 1024, 16384)
+# One size for any number of rows: no length compiles again, and no row depends on its neighbors.
+_CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
 
 
 def predict(
@@ -24,20 +25,21 @@ def predict(
     """`function` of a user's samples of `shape`, in chunks that are split over `mesh`."""
     X = checks.checked_samples(X, "X")
     X = X if shape is None else checks.require_sample_shape(X, shape)
-    sizes = devices.by_platform(cpu=_CPU_SIZES, accelerator=_ACCELERATOR_SIZES)
     if checks.is_traced((function, X)):
         if mesh is not None:
             raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
         X = checks.with_all_digits(X, "X") if is_widened(function) else checks.as_inexact(X)
-        return _in_tiles(function, X, sizes[-1], None)
-    mesh = devices.row_mesh(mesh)
-    sizes = [size * (1 if mesh is None else mesh.size) for size in sizes]
-    size = next((size for size in sizes if size >= len(X)), sizes[-1])
-    return jax.device_put(padded_chunks(function, X, size, mesh))
+        return _in_tiles(function, X, 4 * _chunk_rows(), None)
+    return jax.device_put(padded_chunks(function, X, devices.row_mesh(mesh)))
 
 
-def padded_chunks(function: Function, X: Any, size: int, mesh: Mesh | None = None) -> Any:
-    """`function`, compiled for `size` rows, on any number of them. Its results come as NumPy."""
+def _chunk_rows() -> int:
+    return devices.by_platform(cpu=_CPU_ROWS, accelerator=_ACCELERATOR_ROWS)
+
+
+def padded_chunks(function: Function, X: Any, mesh: Mesh | None = None) -> Any:
+    """`function`, compiled for one chunk, on any number of rows. Its results come as NumPy."""
+    size = _chunk_rows() * (1 if mesh is None else mesh.size)
     is_wide, function = is_widened(function), devices.replicate(function, mesh)
     dtype = np.result_type(X.dtype, np.float64) if is_wide else checks.working_dtype(X.dtype)
 
@@ -51,7 +53,7 @@ def padded_chunks(function: Function, X: Any, size: int, mesh: Mesh | None = Non
     return in_chunks(launch, X, size)
 
 
-@eqx.filter_jit
+@Program
 def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any:
     with devices.tracing_on(mesh):
         if is_widened(function):
@@ -61,7 +63,7 @@ def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any
 
 def host_rows(outputs: int) -> int:
     """How many rows the host holds at once, in whole chunks, if each has so many outputs."""
-    return _CPU_SIZES[-1] * max(1, 2**18 // (_CPU_SIZES[-1] * max(outputs, 16)))
+    return _chunk_rows() * max(4, 2**18 // (_chunk_rows() * max(outputs, 16)))
 
 
 def in_chunks(function: Function, X: Any, size: int) -> Any:

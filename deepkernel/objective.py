@@ -1,7 +1,7 @@
 """A loss and its regularizers, as one function to minimize."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,6 +17,8 @@ from .protocol import Pass, as_model
 
 class PassReader(eqx.Module):
     """A regularizer whose batch brings along the pass that the loss has read."""
+
+    reads_rows: ClassVar[bool] = True
 
 
 class _Pair(NamedTuple):
@@ -58,15 +60,23 @@ class Objective(eqx.Module):
         if taken := {"loss", "objective"} & set(self.regularizers):
             raise ValueError(f"The history already uses {taken.pop()!r}: rename that regularizer.")
 
-    def check_data(self, model: Any, X: Any, y: Any) -> None:
+    @property
+    def _ignores_weightless_rows(self) -> bool:
+        """Whether it is known to. A user's loss, regularizer or subclass may count them."""
+        is_built_in = getattr(self.loss, "__module__", "").startswith("deepkernel.")
+        terms = self.regularizers.values()
+        reads_rows = any(not isinstance(term, PassReader) or term.reads_rows for term in terms)
+        return type(self) is Objective and is_built_in and not reads_rows
+
+    def check_data(self, model: Any, X: Any, y: Any, *, key: PRNGKeyArray | None = None) -> None:
         """Raise now what `jit` would hide later, such as a label beyond the model's classes.
 
-        Of `X`, only the samples' shape and dtype are used.
+        Of `X`, only the shape and dtype are used. With a step's own, and a key, the step finds the
+        model traced already.
         """
-        X = jax.ShapeDtypeStruct((len(y), *X.shape[1:]), X.dtype)
-        outputs = eqx.filter_eval_shape(
-            lambda X: compiled(as_model(model)._pass, X, None).outputs, X
-        )
+        X = jax.ShapeDtypeStruct(X.shape, X.dtype)
+        one = eqx.filter_eval_shape(compiled, as_model(model)._pass, X, key).outputs
+        outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(y), *x.shape[1:]), x.dtype), one)
         jax.eval_shape(lambda outputs: self.score(outputs, y), outputs)
 
     def score(self, outputs: Array, targets: Any, weights: Any = None) -> Float[Array, ""]:

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, Shaped
 
 from . import chunks
 from .checks import as_samples, require_type
+from .programs import Program
 
 
 class Pass(NamedTuple):
@@ -82,7 +83,7 @@ def as_model(model: Any) -> Model:
     return model if isinstance(model, Model) else _OfOneSample(model)
 
 
-@eqx.filter_jit
+@Program
 def expanded(model: Any) -> Any:
     return as_model(model).expanded()
 

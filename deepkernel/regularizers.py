@@ -3,7 +3,7 @@
 Weights are array leaves, so `vmap` can sweep them and `grad` can tune them.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -135,6 +135,7 @@ class RKHMNorm(PassReader):
     weight: Float[Array, "..."]
     kind: str = eqx.field(static=True)
     all_layers: bool = eqx.field(static=True)
+    reads_rows: ClassVar[bool] = False
 
     def __init__(
         self, weight: Any = 1.0, *, kind: str = "operator", all_layers: bool = False

@@ -6,7 +6,6 @@ squared norm is the top generalized eigenvalue of the two Gram matrices.
 
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import lineax as lx
 import numpy as np
@@ -16,6 +15,7 @@ from . import linalg
 from .checks import as_inexact, on_host, require_finite
 from .linalg import Dense, Gram, Hermitian
 from .linalg.matrix_free import FromLineax, of_one_size
+from .programs import Program
 
 DEFAULT_RIDGE = 1e-3
 
@@ -65,7 +65,7 @@ def check_ridge(ridge: Any) -> Any:
     return ridge
 
 
-@eqx.filter_jit
+@Program
 def _ridged_norm(gram_in: Gram, gram_out: Gram, ridge: Any, normalized: bool) -> Array:
     def ridged(gram: Gram) -> Hermitian:
         mean = gram.diagonal().real.mean()

@@ -11,7 +11,7 @@ from scipy.stats import spearmanr
 
 import deepkernel as dk
 from deepkernel import algebras, datasets, kernels, losses, regularizers
-from deepkernel.training.driver import default_optimizer
+from deepkernel.training.optimizers import default_optimizer
 
 DEPTHS, NOISES, SEEDS = (1, 2, 3), (0.0, 0.2, 0.5), (0, 1)
 # Weights of the RKHM norm and of the PF norm.

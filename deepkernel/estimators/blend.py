@@ -15,9 +15,6 @@ from ..models import DeepRKHM
 from ..protocol import expanded
 from .kriging import LocalKriging
 
-# One size for all calls, so that a row's result does not depend on the rows beside it.
-_CHUNK = 256
-
 
 class Estimates(NamedTuple):
     """What a member says about some rows."""
@@ -39,10 +36,10 @@ class Member(eqx.Module):
     def estimates(self, X: np.ndarray) -> Estimates:
         outputs, views = outputs_and_views(self.network, X)
         nearby = [
-            padded_chunks(correction, view, _CHUNK)
+            padded_chunks(correction, view)
             for correction, view in zip(self.corrections, views, strict=True)
         ]
-        exact = [padded_chunks(layer.apply, X, _CHUNK) for layer in self.exact]
+        exact = [padded_chunks(layer.apply, X) for layer in self.exact]
         ones = np.ones(outputs.shape)
         spreads = [ones, *(ones * near.variance[:, None] for near in nearby)]
         return Estimates(
@@ -68,7 +65,7 @@ class Blend(eqx.Module):
 
 def outputs_and_views(network: DeepRKHM, X: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """The outputs, and the first and the last layer's inputs in their kernels' lengthscales."""
-    return padded_chunks(eqx.Partial(_outputs_and_views, expanded(network)), X, _CHUNK)
+    return padded_chunks(eqx.Partial(_outputs_and_views, expanded(network)), X)
 
 
 def _outputs_and_views(network: DeepRKHM, X: Array) -> tuple[Array, list[Array]]:

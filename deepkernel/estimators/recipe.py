@@ -1,6 +1,5 @@
 """The estimators' network, and how it is trained."""
 
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from .. import algebras, devices, kernels, regularizers
@@ -18,7 +16,7 @@ from ..layers import LayerSpec
 from ..models import DeepRKHM
 from ..objective import Objective
 from ..training import fit
-from ..training.driver import default_optimizer
+from ..training.optimizers import default_optimizer
 
 SMALL_DATA = 4096  # rows
 _CHECKS = 20
@@ -57,7 +55,6 @@ class Recipe:
         self, jobs: list[tuple[np.ndarray, np.ndarray, PRNGKeyArray]]
     ) -> list[list[DeepRKHM]]:
         """`train` on each, side by side: one network's steps are too small to fill two cores."""
-        _optimizer(self.steps, self.learning_rate)  # made before the threads, so they share it
         stop = threading.Event()
         x64, device = jax.enable_x64.value, jax.default_device.value  # these are set by thread
 
@@ -89,7 +86,7 @@ class Recipe:
             X,
             y,
             objective=self.objective(len(X), y.shape[1]),
-            optimizer=_optimizer(self.steps, self.learning_rate),
+            optimizer=default_optimizer(self.steps, self.learning_rate),
             steps=self.steps,
             batch_size=self.batch_size,
             check_every=-(-self.steps // _CHECKS),
@@ -118,11 +115,7 @@ def _mean(*leaves: Array) -> Array:
     return jax.device_put(np.mean(leaves, axis=0))
 
 
-def _profiled_likelihood(outputs: Array, targets: Array) -> Array:
+def _profiled_likelihood(outputs: Array, targets: Array, weights: Array | None = None) -> Array:
     """`log_mse`, with a noise level for each target. The floor stops a rush to fit a constant."""
-    return jnp.log(((outputs - targets) ** 2).mean(axis=0) + 1e-6).mean() / 2
-
-
-@functools.lru_cache(maxsize=32)  # the same optimizer, so that another fit compiles nothing
-def _optimizer(steps: int, learning_rate: float) -> optax.GradientTransformation:
-    return optax.flatten(default_optimizer(steps, learning_rate))
+    errors = jnp.average((outputs - targets) ** 2, axis=0, weights=weights)
+    return jnp.log(errors + 1e-6).mean() / 2

@@ -4,12 +4,12 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Self
 
-import equinox as eqx
 from jaxtyping import Array
 
 from .. import losses
 from ..checks import as_samples, require_type
 from ..kernels.common import AbstractKernel
+from ..programs import Program
 from ..protocol import Model
 
 # Square matrices alive at once.
@@ -26,7 +26,7 @@ class ClosedFormModel(Model):
     @classmethod
     def from_data(cls, X: Any, kernel: Any, **options: Any) -> Self:
         """Set each lengthscale that was left out from `X`. `options` go to the constructor."""
-        return cls(eqx.filter_jit(checked_kernel(kernel).adapted_to)(as_samples(X, "X")), **options)
+        return cls(Program(_adapted)(checked_kernel(kernel), as_samples(X, "X")), **options)
 
     @abc.abstractmethod
     def condition(self, X: Any, y: Any) -> Any: ...
@@ -49,6 +49,10 @@ class ClosedFormModel(Model):
     def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
         """The model for a training step, and a penalty that keeps it where it can be computed."""
         return self, 0
+
+
+def _adapted(kernel: AbstractKernel, X: Array) -> AbstractKernel:
+    return kernel.adapted_to(X)
 
 
 def checked_kernel(kernel: Any) -> AbstractKernel:

@@ -17,6 +17,7 @@ from ..checks import NumericalError, on_host, paired_samples, with_all_digits
 from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened, widened
 from ..linalg.jitter import jitter
 from ..parameters import compiled
+from ..programs import Program
 
 _CENTER_JITTER = 100  # ulps; below that, gradients through dense centers are rounding noise
 
@@ -60,7 +61,7 @@ def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: A
     return (compiled_in_float64 if can_widen(kernel, X) else compiled)(function, *arguments)
 
 
-@eqx.filter_jit
+@Program
 def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any) -> Array:
     try:
         return in_float64_unless(suffices, function, *arguments)
@@ -68,7 +69,7 @@ def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any)
         return compiled(function, *arguments) * jnp.where(suffices, 1, jnp.nan)
 
 
-@eqx.filter_jit
+@Program
 def _float32_suffices(model: Any, X: Array) -> Bool[Array, ""]:
     arrays, rest = eqx.partition(model, eqx.is_array)
     arrays, X = jax.lax.stop_gradient((arrays, X))
@@ -84,7 +85,7 @@ def can_widen(kernel: Any, X: Array) -> bool:
     return _can_widen(kernel, jax.ShapeDtypeStruct((2, *X.shape[1:]), X.dtype))
 
 
-@eqx.filter_jit
+@Program
 def _can_widen(kernel: Any, samples: jax.ShapeDtypeStruct) -> bool:
     with jax.enable_x64():
         kernel, X = widened((kernel, jnp.zeros(samples.shape, samples.dtype)))

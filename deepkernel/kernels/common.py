@@ -113,6 +113,10 @@ class AbstractKernel(Extensible):
             )
         return tiled_product(lambda X, Z, c: self._formed(X, Z).apply(c), X, Z, coefficients)
 
+    def _stacks(self, rows: int, Z: Array) -> bool:
+        """Whether the Gram matrix of the centers `Z` is best cut from that of so many rows."""
+        return False
+
     def _reduced(self) -> "AbstractKernel":
         """This kernel, less a factor `I` that only repeats it for each output."""
         return self

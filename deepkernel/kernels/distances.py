@@ -1,5 +1,6 @@
 """Pairwise distances that are accurate and never hold an `n×m×D` array."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
+from ..devices import by_platform
 from ..linalg.basics import large_matmul
 
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
@@ -20,6 +22,7 @@ _MATMUL_RADIUS = 64.0
 _SLOPE_RADIUS = 1024.0  # a derivative needs fewer digits, and its other form is slow
 _UNROLLED = 16  # with 8, XLA's CPU loop is six times slower
 _WORTH_UNROLLING = 2**18  # differences; below that, compiling costs more than it saves
+_WORTH_A_BRANCH, _WORTH_A_BRANCH_IN_SLOPES = 2**21, 2**16  # likewise
 _GRID = 2.0**-7  # within that radius, sums of products of its multiples are exact in float32
 
 
@@ -35,37 +38,37 @@ def weighted_sum(
 
     `term` is even, and acts entry by entry. Each parameter has shape `(D, 1)`.
     """
-    Z, size = X if Z is None else Z, min(X.shape[1], _UNROLLED)
-
-    def add(total: Any, block: Any) -> tuple[Array, None]:
-        for x, z, weight, *values in zip(*block, strict=True):  # unrolled, they fuse into one pass
-            total += weight * term(x[:, None] - z[None], *(value[None] for value in values))
-        return total, None
-
-    def in_blocks(array: Array, mode: str = "edge") -> Array:
-        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-        padded = jnp.pad(array, padding, mode)
-        return padded.reshape(len(padded) // size, size, *array.shape[1:])
-
-    blocks = (
-        in_blocks(X.T),
-        in_blocks(Z.T),
-        in_blocks(weights, "constant"),
-        *map(in_blocks, parameters),
-    )
-    zeros = jnp.zeros((len(X), len(Z)), jnp.result_type(X.real, Z.real, weights, *parameters))
-    if size == X.shape[1]:
-        return add(zeros, [block[0] for block in blocks])[0]
-    return jax.lax.scan(add, zeros, blocks)[0]
+    return _by_coordinates(term, X, X if Z is None else Z, weights, *parameters, unroll=_UNROLLED)
 
 
-def _sum_by_rows(
-    term: Callable[..., Array], X: Array, Z: Array, weights: Array, *parameters: Array
+def _by_coordinates(
+    term: Callable[..., Array], X: Array, Z: Array, weights: Array, *parameters: Array, unroll: int
 ) -> Array:
-    columns = Z.T
-    return linalg.map_rows(
-        lambda x: linalg.matmul(weights, term(x[:, None] - columns, *parameters)), X, Z.size
-    )
+    """An accelerator fuses the whole sum. A CPU does so only for the terms that are unrolled."""
+
+    def summand(x: Array, z: Array, weight: Array, *values: Array) -> Array:
+        return weight * term(x[:, None] - z[None], *(value[None] for value in values))
+
+    coordinates = X.T, Z.T, weights, *parameters
+    if by_platform(cpu=False, accelerator=True):
+        return jax.vmap(summand)(*coordinates).sum(axis=0)
+    zeros = jnp.zeros((len(X), len(Z)), jnp.result_type(X.real, Z.real, weights, *parameters))
+    part = summand if unroll > 1 else jax.checkpoint(summand, prevent_cse=False)
+    return jax.lax.scan(
+        lambda total, each: (total + part(*each), None), zeros, coordinates, unroll=unroll
+    )[0]
+
+
+def _through_weights(
+    term: Callable[..., Array], X: Array, Z: Array, values: list[Any], changes: list[Any]
+) -> Array:
+    """The change of the sum, given those of its weights and parameters, which may be None."""
+    moving, fixed = eqx.partition(values, [change is not None for change in changes])
+
+    def total(moving: Any) -> Array:
+        return _by_coordinates(term, X, Z, *eqx.combine(moving, fixed), unroll=1)
+
+    return jax.jvp(total, (moving,), (changes,))[1]
 
 
 @partial(weighted_sum.defjvp, symbolic_zeros=True)
@@ -100,12 +103,8 @@ def _(term: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, A
     elif dZ is not None:
         total = total + through_rows(Z, dZ, X).T
     if jax.tree.leaves(changes):
-        moving, fixed = eqx.partition([weights, *parameters], list(moves[2:]))
-        total += jax.jvp(
-            lambda moving: _sum_by_rows(term, X, others, *eqx.combine(moving, fixed)),
-            (moving,),
-            (changes,),
-        )[1]
+        through_weights = jax.checkpoint(partial(_through_weights, term))
+        total += through_weights(X, others, [weights, *parameters], changes)
     return value, total
 
 
@@ -125,20 +124,20 @@ def squared_by_differences(
 def squared(
     X: Inexact[Array, "n D"], Z: Array | None, lengthscale: Float[Array, " D"]
 ) -> Float[Array, "n m"]:
-    """Squared Euclidean distances, by one matmul wherever its cancellation is harmless.
+    """Squared Euclidean distances, by one matmul wherever that pays and is accurate.
 
     Entries for coincident points of `X` and `Z` may be slightly off zero, to either side.
     """
-    centers = X if Z is None else Z
-    if len(centers) <= 1 or X.shape[1] <= 2:
+    if len(X if Z is None else Z) <= 1 or X.shape[1] <= 2:
         return squared_by_differences(X, Z, lengthscale)
-    origin = jax.lax.stop_gradient(centers.mean(axis=0, keepdims=True))
-    return _squared(X, Z, lengthscale, origin)
+    return _squared(X, Z, lengthscale)
 
 
 @jax.custom_jvp
-def _squared(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> Array:
-    x, z = _scaled(X, Z, lengthscale, origin)
+def _squared(X: Array, Z: Array | None, lengthscale: Array) -> Array:
+    if is_by_differences(X.size * len(X if Z is None else Z)):
+        return squared_by_differences(X, Z, lengthscale)
+    x, z = _scaled(X, Z, lengthscale)
     return jax.lax.cond(
         _is_spread_out(z, _MATMUL_RADIUS),
         lambda: squared_by_differences(X, Z, lengthscale),
@@ -149,34 +148,56 @@ def _squared(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> Ar
 @partial(_squared.defjvp, symbolic_zeros=True)
 def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """In the points, the matmul form errs no more than their own rounding does, at any spread.
-    So only the lengthscale needs a second branch, and branches are slow to compile.
+    So only the lengthscale needs the differences.
     """
-    X, Z, lengthscale, origin = primals
+    X, Z, lengthscale = primals
     centers = X if Z is None else Z
-    moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents[:3])
-    moving, fixed = eqx.partition(primals[:3], moves)
-    dX, dZ, stretch = eqx.filter(tangents[:3], moves)
-    by_differences = 0
+    moves = jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
+    dX, dZ, stretch = eqx.filter(tangents, moves)
+    change = None
     if stretch is not None:
-        spread_out = _is_spread_out(_scaled(*primals)[1], _SLOPE_RADIUS)
-        by_differences = jax.lax.cond(
-            spread_out,
-            lambda weights: _sum_by_rows(linalg.squared_modulus, X, centers, weights),
-            lambda weights: jnp.zeros((len(X), len(centers)), weights.dtype),
-            -2 * (stretch / lengthscale) / lengthscale**2,
-        )
-        stretch = jnp.where(spread_out, 0, stretch)
+        weights = -2 * (stretch / lengthscale) / lengthscale**2
+        if not is_by_differences(X.size * len(centers), _WORTH_A_BRANCH_IN_SLOPES):
+            spread_out = _is_spread_out(_scaled(*primals)[1], _SLOPE_RADIUS)
+            change = _stretched_if(spread_out, X, centers, weights)
+            stretch = jnp.where(spread_out, 0, stretch)
+        else:
+            change, stretch = _stretched(X, centers, weights), None
+    changes = dX, dZ, stretch
+    if jax.tree.leaves(changes):
+        moving, fixed = eqx.partition(primals, (*moves[:2], stretch is not None))
+        by_matmul = jax.jvp(
+            lambda moving: _by_matmul(*_scaled(*eqx.combine(moving, fixed))), (moving,), (changes,)
+        )[1]
+        change = by_matmul if change is None else change + by_matmul
+    return _squared(*primals), change  # pyright: ignore
 
-    def by_matmul(moving: Any) -> Array:
-        X, Z, lengthscale = eqx.combine(moving, fixed)
-        return _by_matmul(*_scaled(X, Z, lengthscale, origin))
 
-    _, change = jax.jvp(by_matmul, (moving,), ((dX, dZ, stretch),))
-    return _squared(*primals), change + by_differences
+@jax.checkpoint
+def _stretched(X: Array, Z: Array, weights: Array) -> Array:
+    return _by_coordinates(linalg.squared_modulus, X, Z, weights, unroll=1)
 
 
-def _scaled(X: Array, Z: Array | None, lengthscale: Array, origin: Array) -> tuple[Array, Array]:
-    """Both sets of points as real vectors, in lengthscales from `origin`."""
+@partial(jax.checkpoint, prevent_cse=False)  # or the forward pass would get a branch too
+def _stretched_if(spread_out: Array, X: Array, Z: Array, weights: Array) -> Array:
+    return jax.lax.cond(
+        spread_out,
+        lambda: _by_coordinates(linalg.squared_modulus, X, Z, weights, unroll=1),
+        lambda: jnp.zeros((len(X), len(Z)), weights.dtype),
+    )
+
+
+def is_by_differences(count: int, most: int | None = None) -> bool:
+    """Whether so many differences cost less than the branch that guards the matmul form.
+
+    A CPU is slow to compile a branch, and at each one an accelerator waits for the host.
+    """
+    return count <= by_platform(cpu=most or _WORTH_A_BRANCH, accelerator=math.inf)
+
+
+def _scaled(X: Array, Z: Array | None, lengthscale: Array) -> tuple[Array, Array]:
+    """Both sets of points as real vectors, in lengthscales from the mean of the second."""
+    origin = jax.lax.stop_gradient(X if Z is None else Z).mean(axis=0, keepdims=True)
 
     def scaled(samples: Array) -> Array:
         points = (samples - origin) / lengthscale[None]

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .. import linalg
+from .. import devices, linalg
 from ..parameters import Positive, positive, positive_scalar, value_of
 from . import distances, matern
 from .lengthscale import LengthscaleKernel, per_coordinate
+
+_FORM = ("_apply", "_operator", "_gram")  # what a subclass overrides to be evaluated in its own way
 
 
 class Stationary(LengthscaleKernel, init=False):
@@ -27,6 +29,12 @@ class Stationary(LengthscaleKernel, init=False):
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return self._profile(self._separation(X, Z, lengthscale))
+
+    def _stacks(self, rows: int, Z: Array) -> bool:
+        is_plain = all(getattr(type(self), name) is getattr(Stationary, name) for name in _FORM)
+        is_whole = devices.device_count() == 1 and rows <= linalg.tile_rows(len(Z))
+        # Only differences make a part of a matrix as accurate as a factor needs it.
+        return is_plain and is_whole and distances.is_by_differences(rows * Z.size)
 
 
 class RBF(Stationary, init=False):

@@ -59,6 +59,11 @@ class Layer(eqx.Module):
         layer = self.with_centers(pushed)
         return Stage(layer, layer._apply(pushed))
 
+    def _stage_with(self, pushed: Array | None, X: Array) -> tuple[Stage, Array]:
+        """The stage, and its outputs for checked inputs."""
+        stage = self._stage(pushed)
+        return stage, stage.link._apply(X)
+
     def _apply(self, X: Array) -> Array:
         """`apply`, for the link of a stage and checked inputs."""
         return self.apply(X)
@@ -84,6 +89,12 @@ def staged(link: Any, pushed: Array | None) -> Stage:
     if isinstance(link, Layer):
         return link._stage(pushed)
     return Stage(link, None if pushed is None else jnp.asarray(on_each_sample(link, pushed)))
+
+
+def staged_with(link: Any, pushed: Array | None, X: Array, key: Any) -> tuple[Stage, Array]:
+    if isinstance(link, Layer):
+        return link._stage_with(pushed, X)
+    return staged(link, pushed), on_each_sample(link, X, key)
 
 
 def apply_link(link: Any, X: Array, key: PRNGKeyArray | None = None) -> Array:

@@ -92,13 +92,38 @@ class KernelLayer(Layer, Extensible):
         if layer._centers is None:
             raise ValueError("This layer's centers come from its model: take it from model.layers.")
         gram = self._action[0]._between(layer._centers) if self.whiten or is_pushed else None
-        if gram is not None and self.whiten:
-            weights = gram.unwhiten(self._weights, self.jitter)
-            layer = dataclasses.replace(layer, _weights=weights, whiten=False)
+        layer = layer if gram is None else layer._unwhitened(gram)
         if pushed is None:
             return Stage(layer, None, gram)
         values = layer._at_centers(gram) if is_pushed else layer._values(pushed)
         return Stage(layer, layer._outputs(values, pushed), gram)
+
+    def _stage_with(self, pushed: Array | None, X: Array) -> tuple[Stage, Array]:
+        """Where it can, with the centers stacked on the inputs: one Gram matrix compiles sooner."""
+        layer, (kernel, lift) = self.with_centers(pushed), self._action
+        Z = layer._centers
+        is_needed = self.whiten if pushed is None else self._centers is None
+        if (
+            not is_needed
+            or Z is None
+            or X.dtype != Z.dtype
+            or not kernel._stacks(len(Z) + len(X), Z)
+        ):
+            return super()._stage_with(pushed, X)
+        rows = jnp.concatenate([Z, require_sample_shape(X, Z.shape[1:])])
+        stacked = kernel._between(rows, Z)
+        gram = linalg.Dense(stacked.dense()[: len(Z)])
+        layer = layer._unwhitened(gram)
+        at_centers, outputs = jnp.split(
+            layer._outputs(stacked.apply(lift(layer._weights)), rows), [len(Z)]
+        )
+        return Stage(layer, None if pushed is None else at_centers, gram), outputs
+
+    def _unwhitened(self, gram: linalg.Gram) -> Self:
+        if not self.whiten:
+            return self
+        weights = gram.unwhiten(self._weights, self.jitter)
+        return dataclasses.replace(self, _weights=weights, whiten=False)
 
     # What follows is for the link of a stage, whose weights are its coefficients.
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
+from ..programs import Program
 from .basics import adjoint, matmul, safe_sqrt
 from .cholesky import solve_lower
 from .derivatives import custom_jvp
@@ -24,7 +25,7 @@ def top_eigenvalue(matrix: Gram | Array | None) -> Float[Array, ""]:
     return generalized_top_eigenvalue(Hermitian(matrix), Hermitian())
 
 
-@eqx.filter_jit
+@Program
 def generalized_top_eigenvalue(a: Hermitian, b: Hermitian) -> Float[Array, ""]:
     """`max u*Au / u*Bu` for `A ⪰ 0` and `B ≻ 0`, or NaN where the dtype cannot resolve it."""
     if a.gram is None and b.gram is None:

@@ -18,6 +18,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float, PyTree
 
+from ..programs import Program
+
 Flat = Callable[..., Sequence[Any]]  # from arrays to a list of them
 
 
@@ -30,7 +32,7 @@ def in_float64(function: Callable[..., Any], *arguments: Any, rounded: bool = Tr
     return unflatten(_bind(flat, *arrays))
 
 
-compiled_in_float64 = eqx.filter_jit(in_float64)
+compiled_in_float64 = Program(in_float64)
 
 
 def in_float64_unless(

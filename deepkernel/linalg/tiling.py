@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree, Shaped
 
 from .. import devices
 
+_CACHED = 2**14  # numbers
 _TILE_COLUMNS = 4096
 _HELD_WHOLE = 2  # tiles; a smaller product is not worth computing twice
 
@@ -20,10 +21,13 @@ def map_rows(
     function: Callable[[Any], Array], rows: PyTree[Array], row_cost: int
 ) -> Shaped[Array, "n ..."]:
     """`vmap(function)(rows)` in tiles, given how many numbers one row's work holds."""
-    # XLA's CPU loops are fastest on one cached row at a time.
-    tile = devices.by_platform(cpu=2**14, accelerator=2**24)
-    if len(jax.tree.leaves(rows)[0]) * row_cost <= tile:
+    work = len(jax.tree.leaves(rows)[0]) * row_cost
+    if work <= _CACHED:
         return jax.vmap(function)(rows)
+    # XLA's CPU loops are fastest on one cached row at a time.
+    tile = devices.by_platform(cpu=_CACHED, accelerator=2**24)
+    if work <= tile:
+        return jax.checkpoint(jax.vmap(function))(rows)
     rows_per_tile = tile // row_cost if tile >= 16 * row_cost else None
     function = jax.checkpoint(function, prevent_cse=False)
     return devices.on_each_device(

@@ -10,6 +10,7 @@ from .. import bounds, linalg
 from ..checks import as_samples, require_choice, require_finite
 from ..layers import PatchLayer
 from ..layers.kernel_layer import NORM_KINDS
+from ..programs import Program
 from ..protocol import expanded
 from ..transfer import DEFAULT_RIDGE
 from .deep_rkhm import DeepRKHM
@@ -108,7 +109,7 @@ def estimate_bound(
     )
 
 
-@eqx.filter_jit
+@Program
 def _diagonal_sizes(kernel: Any, X: Array) -> tuple[Float[Array, " n"], Float[Array, " n"]]:
     """The mean diagonal entry and the operator norm of each `k(x, x)`."""
     values = kernel._reduced().diag(X)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import paramax
 from jaxtyping import Array, PRNGKeyArray
@@ -14,6 +13,7 @@ from ..kernels import MatrixKernel
 from ..kernels.common import AbstractKernel
 from ..layers.base import Layer, Spec, staged
 from ..parameters import frozen
+from ..programs import Program
 from ..rkhm.centers import as_centers, random_centers
 
 CENTER_CHOICES = ("propagated", "all", "free")
@@ -43,7 +43,7 @@ def choose_centers(X: Any, centers: Any, num_centers: int | None, key: PRNGKeyAr
     return require_sample_shape(points, X.shape[1:], "centers")
 
 
-@eqx.filter_jit
+@Program
 def build_chain(
     points: Array, links: Sequence[Any], input_kernel: Any, free: bool, trains: bool, key: Array
 ) -> tuple[tuple[Any, ...], Any, MatrixKernel | None]:

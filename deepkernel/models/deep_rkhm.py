@@ -15,11 +15,14 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import checks, chunks
 from ..kernels import MatrixKernel, as_matrix_kernel
-from ..layers.base import Layer, apply_link, staged
+from ..layers.base import Layer, apply_link, staged, staged_with
 from ..parameters import Extensible, compiled, frozen, is_fixed, value_of
+from ..programs import ONCE, Program
 from ..protocol import Model, Pass, expanded
 from ..transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge, pf_norm_between
 from .building import PushedCenters, build_chain, check_links, choose_centers
+
+_SLIGHT = 2**24  # differences between centers, which take less time than optimizing their loops
 
 
 class DeepRKHM(Model, Extensible):
@@ -70,11 +73,13 @@ class DeepRKHM(Model, Extensible):
             raise ValueError(f"X has shape {X.shape}; a model needs samples to take centers from.")
         checks.require_key(key)
         check_links(layers, input_kernel)
-        center_key, chain_key = jax.random.split(key)
+        center_key, chain_key = Program(_two_keys, ONCE)(key)
         choice = centers if isinstance(centers, str) else None
         stays = choice == "all" or is_fixed(centers)
-        chain, centers, input_kernel = build_chain(
-            choose_centers(X, centers, num_centers, center_key),
+        points = choose_centers(X, centers, num_centers, center_key)
+        build = build_chain.using(ONCE) if len(points) * points.size <= _SLIGHT else build_chain
+        chain, centers, input_kernel = build(
+            points,
             tuple(layers),
             None if input_kernel is None else as_matrix_kernel(input_kernel),
             free=choice == "free",
@@ -146,17 +151,23 @@ class DeepRKHM(Model, Extensible):
 
     def _pass(self, X: Any, key: PRNGKeyArray | None) -> Pass:
         """Without inputs, only the work on the centers."""
+        activations = () if X is None else (checks.require_sample_shape(X, self.input_shape),)
+        chain_key, head_key = (None, None) if key is None else jax.random.split(key)
         stages, pushed = [], self._centers
-        for link in self.chain:
-            stages.append(staged(link, pushed))
-            pushed = stages[-1].pushed
+        for depth, link in enumerate(self.chain):
+            if activations:
+                needs_key = chain_key is not None and not isinstance(link, Layer)
+                link_key = jax.random.fold_in(chain_key, depth) if needs_key else None
+                stage, outputs = staged_with(link, pushed, activations[-1], link_key)
+                activations += (outputs,)
+            else:
+                stage = staged(link, pushed)
+            stages, pushed = [*stages, stage], stage.pushed
         chain, _, grams = zip(*stages, strict=True)
         model = dataclasses.replace(self, chain=chain, _centers=None)
-        if X is None:
+        if not activations:
             return Pass(model, None, (), grams)
-        X = checks.require_sample_shape(X, self.input_shape)
-        chain_key, head_key = (None, None) if key is None else jax.random.split(key)
-        activations, head = _activations(chain, X, chain_key), staged(self.head, None).link
+        head = staged(self.head, None).link
         outputs = activations[-1] if head is None else apply_link(head, activations[-1], head_key)
         is_clean = key is None or all(isinstance(link, Layer) for link in chain)
         return Pass(model, outputs, activations if is_clean else (), grams)
@@ -180,12 +191,8 @@ class DeepRKHM(Model, Extensible):
         return jnp.stack([pf_norm_between(*pair, ridge, as_penalty) for pair in grams])
 
 
-def _activations(chain: Sequence[Any], X: Array, key: PRNGKeyArray | None) -> tuple[Array, ...]:
-    activations = [X]
-    for depth, link in enumerate(chain):
-        link_key = None if key is None else jax.random.fold_in(key, depth)
-        activations.append(apply_link(link, activations[-1], link_key))
-    return tuple(activations)
+def _two_keys(key: PRNGKeyArray) -> tuple[PRNGKeyArray, ...]:
+    return tuple(jax.random.split(key))
 
 
 # Compiled on their own, so that what else the pass gives is never computed.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,17 +9,19 @@ from jaxtyping import Array, Float, Inexact
 
 from ..checks import as_inexact, is_traced, require_count, require_key, working_dtype
 from ..parameters import InUnits, frozen
-from ..sampling import shuffled_indices
+from ..programs import ONCE, Program
+from ..sampling import round_keys, shuffled_indices, shuffled_on_host
 
 
 def random_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
     """At most `count` of the checked inputs. Only they go to the device."""
     require_key(key)
     count = min(require_count(count, "num_centers"), len(X))
-    rows = eqx.filter_jit(shuffled_indices)(key, len(X), count)
-    if is_traced((X, rows)):
-        return as_inexact(X)[rows]
-    return jax.device_put(np.asarray(X)[np.asarray(rows)].astype(working_dtype(X.dtype)))
+    keys = Program(round_keys, ONCE)(key)
+    if is_traced((X, keys)):
+        return as_inexact(X)[shuffled_indices(key, len(X), count)]
+    rows = shuffled_on_host(np.asarray(keys)[None], len(X), np.arange(count)[None])[0]
+    return jax.device_put(np.asarray(X)[rows].astype(working_dtype(X.dtype)))
 
 
 def as_centers(points: Array, trains: bool = True) -> InUnits:

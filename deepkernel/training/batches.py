@@ -17,7 +17,6 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from .. import devices
 from ..checks import (
-    as_inexact,
     as_samples,
     checked_samples,
     is_traced,
@@ -26,23 +25,40 @@ from ..checks import (
     require_paired,
     working_dtype,
 )
-from ..sampling import shuffled_indices
+from ..programs import ONCE, Program, size_class
+from ..sampling import round_keys, shuffled_indices, shuffled_on_host
 
 _WINDOW_BYTES = 2**26
 
 
-class Resident(eqx.Module):
-    """All rows on the device, where each step draws its batch."""
+class Whole(eqx.Module):
+    """All rows at every step. Those of weight zero only fill them up to a size."""
 
     X: Array
     y: Array
-    batch_size: int | None = eqx.field(static=True)
+    weights: Array | None = None
 
-    def at(self, step: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        if self.batch_size is None:
-            return self.X, self.y
-        rows = _rows_at(step, key, len(self.X), self.batch_size)
-        return self.X[rows], self.y[rows]
+    def at(self, step: Array) -> tuple[Array, ...]:
+        return (self.X, self.y) if self.weights is None else (self.X, self.y, self.weights)
+
+    def drawn(self, first: Array, steps: int, batch_size: int, key: PRNGKeyArray) -> "Drawn":
+        def rows_at(step: Array) -> Array:
+            epoch, start = _place_of(step, len(self.X), batch_size)
+            return shuffled_indices(_epoch_key(key, epoch), len(self.X), batch_size, start)
+
+        return Drawn(self, jax.vmap(rows_at)(first + jnp.arange(steps)), first)
+
+
+class Drawn(eqx.Module):
+    """All rows, and which of them the steps from `first` on take."""
+
+    whole: Whole
+    rows: Int[Array, "steps batch"]
+    first: Int[Array, ""]
+
+    def at(self, step: Array) -> tuple[Array, ...]:
+        rows = self.rows[jnp.minimum(step - self.first, len(self.rows) - 1)]
+        return self.whole.X[rows], self.whole.y[rows]
 
 
 class Window(eqx.Module):
@@ -52,21 +68,26 @@ class Window(eqx.Module):
     y: Array
     first: Int[np.ndarray, ""]
 
-    def at(self, step: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+    def at(self, step: Array) -> tuple[Array, ...]:
         index = jnp.minimum(step - self.first, len(self.X) - 1)
         return self.X[index], self.y[index]
 
 
-def _rows_at(step: Array, key: PRNGKeyArray, size: int, batch_size: int) -> Int[Array, " batch"]:
-    """Each epoch is a new shuffle, less the rows that do not fill a batch."""
-    epoch, position = jnp.divmod(step, size // batch_size)
-    epoch_key = jax.random.fold_in(jax.random.split(key)[0], epoch)
-    return shuffled_indices(epoch_key, size, batch_size, position * batch_size)
+Batches = Whole | Drawn | Window
 
 
-@eqx.filter_jit
-def _window_rows(first: Any, key: PRNGKeyArray, size: int, batch_size: int, steps: int) -> Array:
-    return jax.vmap(lambda step: _rows_at(step, key, size, batch_size))(first + jnp.arange(steps))
+def _place_of(step: Any, size: int, batch_size: int) -> tuple[Any, Any]:
+    """The epoch, and the place in its shuffle. The rows that do not fill a batch are left out."""
+    epoch, batch = divmod(step, size // batch_size)
+    return epoch, batch * batch_size
+
+
+def _epoch_key(key: PRNGKeyArray, epoch: Array) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.split(key)[0], epoch)
+
+
+def _shuffles(key: PRNGKeyArray, epochs: Array) -> Array:
+    return jax.vmap(lambda epoch: round_keys(_epoch_key(key, epoch)))(epochs)
 
 
 class Rows(NamedTuple):
@@ -93,9 +114,12 @@ class Rows(NamedTuple):
         X = self.X[rows].astype(working_dtype(self.X.dtype), copy=False)
         return X, self.y[rows].astype(self.target_dtype, copy=False)
 
-    def resident(self, batch_size: int | None) -> Resident:
-        X, y = self.take()
-        return Resident(as_inexact(X), jnp.asarray(y), _rows_per_step(batch_size, len(X)))
+    def whole(self, padded: bool = False) -> Whole:
+        if not padded:
+            return Whole(*(x if is_traced(x) else jax.device_put(x) for x in self.take()))
+        places = np.arange(size_class(len(self.X)))
+        X, y = self._replace(X=np.asarray(self.X), y=np.asarray(self.y)).take(places % len(self.X))
+        return Whole(*jax.device_put((X, y, (places < len(self.X)).astype(X.real.dtype))))
 
 
 def _kept_on_device(given: Any, name: str) -> Any:
@@ -103,7 +127,7 @@ def _kept_on_device(given: Any, name: str) -> Any:
     return given if isinstance(given, Array) else checked
 
 
-def _rows_per_step(batch_size: int | None, size: int) -> int | None:
+def rows_per_step(batch_size: int | None, size: int) -> int | None:
     """None for all of them."""
     rows = size if batch_size is None else require_count(batch_size, "batch_size")
     return rows if rows < size else None
@@ -112,7 +136,8 @@ def _rows_per_step(batch_size: int | None, size: int) -> int | None:
 class Feed:
     """`fit`'s data. `rows` are all of it, or the first batch of an iterable.
 
-    `check` raises if the model cannot train on the rows that it is given.
+    `check` raises if the model cannot train on the rows that it is given, so many at a time. A full
+    batch that is `padded` grows to its size class, so that a few rows more compile nothing.
     """
 
     def __init__(
@@ -121,23 +146,23 @@ class Feed:
         y: Any,
         batch_size: int | None,
         mesh: Mesh | None,
-        check: Callable[[Rows], None],
+        check: Callable[[Rows, int], None],
+        padded: bool = False,
     ) -> None:
-        self.mesh, self.stream = mesh, None
+        self.mesh, self.stream, self.padded = mesh, None, padded
         self._position = 0  # of the stream, in batches
         self._digests = array.array("I", [0])  # of the batches before each step
         if y is None:
-            stream = _equal_batches(_repeated(X, check), batch_size)
+            stream = _equal_batches(_repeated(X, lambda rows: check(rows, len(rows.X))), batch_size)
             self.rows = next(stream)
             self.stream, self.batch_size = itertools.chain([self.rows], stream), len(self.rows.X)
         else:
             self.rows = Rows.checked(X, y)
-            self.batch_size = _rows_per_step(batch_size, len(self.rows.X))
-            check(self.rows)
-        is_whole = self.batch_size is None or isinstance(self.rows.X, Array)
-        self.is_resident = self.stream is None and is_whole
-        if not self.is_resident:
-            self.rows = self.rows._replace(y=np.asarray(self.rows.y))
+            self.batch_size = rows_per_step(batch_size, len(self.rows.X))
+            size = len(self.rows.X)
+            check(self.rows, self.batch_size or (size_class(size) if padded else size))
+        if devices.by_platform(cpu=True, accelerator=mesh is not None):  # else they are cut there
+            self.rows = self.rows._replace(X=np.asarray(self.rows.X), y=np.asarray(self.rows.y))
         if mesh is not None and (self.batch_size or 0) % mesh.size:
             raise ValueError(
                 f"A batch of {self.batch_size} rows cannot be shared by {mesh.size} devices. Make "
@@ -145,7 +170,7 @@ class Feed:
             )
 
     def steps_per_window(self, wanted: int) -> int:
-        if self.is_resident:
+        if self.batch_size is None:
             return wanted
         batch_bytes = sum(part.nbytes for part in self.rows.take(slice(self.batch_size)))
         return max(1, min(wanted, _WINDOW_BYTES // batch_bytes))
@@ -156,8 +181,8 @@ class Feed:
         """What the steps between each two `edges` train on, with room for `length` steps, and the
         step at which it ends.
         """
-        if self.is_resident:
-            data = devices.replicate(self.rows.resident(self.batch_size), self.mesh)
+        if self.batch_size is None:
+            data = devices.replicate(self.rows.whole(self.padded), self.mesh)
             return ((data, last) for last in edges[1:])
         if self.stream is None:
             return self._from_arrays(edges, length, key)
@@ -192,11 +217,17 @@ class Feed:
 
     def _from_arrays(self, edges: list[int], length: int, key: PRNGKeyArray) -> Iterator[Any]:
         assert self.batch_size is not None
-        sizes = len(self.rows.X), self.batch_size, length
-        drawn = (_window_rows(np.array(first, np.int32), key, *sizes) for first in edges)
+        size, batch_size = len(self.rows.X), self.batch_size
+
+        def draw(first: int) -> tuple[Array, np.ndarray]:
+            epochs, starts = _place_of(first + np.arange(length, dtype=np.int32), size, batch_size)
+            return Program(_shuffles, ONCE)(key, epochs), starts[:, None] + np.arange(batch_size)
+
         # Drawn a window early, so that the draw does not wait behind the steps on the device.
-        for (first, rows), (last, _) in itertools.pairwise(zip(edges, drawn, strict=True)):
-            yield self._window(self.rows, np.asarray(rows), first), last
+        drawn = zip(edges, map(draw, edges), strict=True)
+        for (first, (shuffles, places)), (last, _) in itertools.pairwise(drawn):
+            rows = shuffled_on_host(np.asarray(shuffles), size, places)
+            yield self._window(self.rows, rows, first), last
 
     def _from_stream(self, stream: Iterator[Rows], edges: list[int], length: int) -> Iterator[Any]:
         for first, last in itertools.pairwise(edges):

@@ -1,7 +1,9 @@
 """Training as pure functions, usable under `jit`, `grad` and `vmap`."""
 
 import dataclasses
+import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +19,11 @@ from .. import devices
 from ..checks import is_traced, require_count, require_key, require_type
 from ..objective import Objective
 from ..parameters import partition
+from ..programs import ONCE, Program
 from ..protocol import Finished
-from .batches import Resident, Rows, Window
+from .batches import Batches, Rows, Whole, rows_per_step
+from .optimizers import shared
+from .packing import unpacked
 
 History = dict[str, Array]
 
@@ -42,7 +47,8 @@ class State(eqx.Module):
     @property
     def model(self) -> Any:
         leaves, structure = self._other_leaves
-        return eqx.combine(self.params, self._fixed_arrays, jax.tree.unflatten(structure, leaves))
+        others = jax.tree.unflatten(structure, leaves)
+        return eqx.combine(unpacked(self.params), self._fixed_arrays, others)
 
 
 def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKeyArray) -> State:
@@ -53,14 +59,13 @@ def init(model: PyTree, optimizer: optax.GradientTransformation, *, key: PRNGKey
     params, rest = partition(model)
     arrays, others = eqx.partition(rest, eqx.is_array)
     leaves, structure = jax.tree.flatten(others)
-    # A weakly typed leaf would change type in the first update, and compile the loop again.
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf.dtype)), params)
+    params = jax.tree.map(_strongly_typed, params)
     return State(
         params=params,
-        optimizer_state=eqx.filter_jit(_init_optimizer)(optimizer, params),
+        optimizer_state=Program(_init_optimizer, ONCE)(shared(optimizer).init, params),
         key=key,
-        step=jnp.zeros((), jnp.int32),
-        diverged=jnp.zeros((), bool),
+        step=jax.device_put(np.int32(0)),
+        diverged=jax.device_put(np.False_),
         _last_good=params,
         _fixed_arrays=arrays,
         _other_leaves=(tuple(leaves), structure),
@@ -85,8 +90,13 @@ def require_untraced(tree: Any) -> None:
         )
 
 
-def _init_optimizer(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), optimizer.init(params))
+def _init_optimizer(init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    return jax.tree.map(_strongly_typed, init(params))
+
+
+def _strongly_typed(leaf: Any) -> Array:
+    """A weakly typed leaf would change type in the first update, and compile the loop again."""
+    return jnp.asarray(leaf, jnp.result_type(getattr(leaf, "dtype", leaf)))
 
 
 def run(
@@ -103,13 +113,32 @@ def run(
 
     Batches and keys depend on the state's key and step alone, so two runs of 50 steps equal one
     of 100. Each epoch is a new shuffle, less the rows that do not fill a batch. After a divergence
-    the history is NaN.
+    the history is NaN. A gradient through the run takes memory that grows as the root of `steps`.
     """
     require_type(state, State, "state", "from dk.training.init, or a FitResult's state")
     steps = require_count(steps, "steps")
-    data = Rows.checked(X, y).resident(batch_size)
+    data = Rows.checked(X, y).whole()
+    batch_size = rows_per_step(batch_size, len(data.X))
     objective = checked_objective(objective, state.params)
-    return advance(state, data, objective, optimizer, steps, state.step + steps)
+    return _in_stretches(state, data, objective, shared(optimizer), steps, batch_size)
+
+
+@Program
+def _in_stretches(
+    state: State, data: Whole, objective: Any, optimizer: Any, steps: int, batch_size: int | None
+) -> tuple[State, History]:
+    """A gradient keeps the state at the start of each stretch, and takes its steps again."""
+    length, until = math.isqrt(steps), state.step + steps
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def stretch(state: State, _: None) -> tuple[State, History]:
+        batches = (
+            data if batch_size is None else data.drawn(state.step, length, batch_size, state.key)
+        )
+        return _steps(state, batches, objective, optimizer, length, until, jax.checkpoint)
+
+    state, history = jax.lax.scan(stretch, state, length=-(-steps // length))
+    return state, jax.tree.map(lambda rows: jax.lax.collapse(rows, 0, 2)[:steps], history)
 
 
 def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
@@ -134,10 +163,10 @@ def evaluate(
     return value, {"loss": value, **terms, "objective": value}
 
 
-@eqx.filter_jit
+@Program
 def advance(
     state: State,
-    data: Resident | Window,
+    data: Batches,
     objective: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     steps: int,
@@ -145,17 +174,29 @@ def advance(
     mesh: Mesh | None = None,
 ) -> tuple[State, History]:
     """`steps` steps, idle from step `until` on, so that a short last run compiles nothing new."""
+    with devices.tracing_on(mesh):
+        return devices.joined(_steps(state, data, objective, optimizer, steps, until))
+
+
+def _steps(
+    state: State,
+    data: Batches,
+    objective: Any,
+    optimizer: Any,
+    steps: int,
+    until: Any,
+    around_each: Callable[[Any], Any] = lambda step: step,
+) -> tuple[State, History]:
     step = jax.jit(lambda state, batch: _step(state, batch, objective, optimizer))
 
     def idle(state: State, batch: Any) -> tuple[State, History]:
         return state, jax.tree.map(_blank, step.eval_shape(state, batch)[1])
 
     def step_or_idle(state: State, _: None) -> tuple[State, History]:
-        batch = devices.split_rows(data.at(state.step, state.key))
+        batch = devices.split_rows(data.at(state.step))
         return jax.lax.cond((state.step < until) & ~state.diverged, step, idle, state, batch)
 
-    with devices.tracing_on(mesh):
-        return devices.joined(jax.lax.scan(step_or_idle, state, length=steps))
+    return jax.lax.scan(around_each(step_or_idle), state, length=steps)
 
 
 def update(
@@ -173,7 +214,7 @@ def _blank(term: jax.ShapeDtypeStruct) -> Array:
 
 def _step(
     state: State,
-    batch: tuple[Array, Array],
+    batch: tuple[Array, ...],
     objective: Callable[..., Any],
     optimizer: optax.GradientTransformation,
 ) -> tuple[State, History]:

@@ -9,13 +9,14 @@ from contextlib import nullcontext, suppress
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from .. import devices
-from ..checks import NumericalError, require_count, require_type
+from ..checks import NumericalError, require_count, require_key, require_type
 from ..objective import Objective
 from ..protocol import Model, as_model
 from .batches import Feed, Rows
@@ -23,11 +24,11 @@ from .checkpoints import Checkpoint
 from .core import checked_objective, init, require_model, require_untraced
 from .dispatch import Dispatcher
 from .log import Log
+from .optimizers import default_optimizer
 from .progress import progress_bar
 from .results import FitResult, Progress, TrainingInterrupted
 from .validation import EarlyStopping, scorer
 
-LEARNING_RATE, CLIP = 2e-2, 1.0
 _ROWS_FOR_SHAPES = 1024
 
 
@@ -82,10 +83,12 @@ def fit(
         raise ValueError("patience and metric need held-out data: pass validation=(X, y).")
     require_type(callbacks, Sequence, "callbacks", "a list of functions")
     require_model(model)
+    require_key(key)
     require_untraced((model, None if y is None else (X, y), key, objective, validation))
     objective = checked_objective(objective, model)
-    check = functools.partial(_check_rows, model, objective)
-    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check)
+    check = functools.partial(_check_rows, model, objective, key)
+    padded = isinstance(objective, Objective) and objective._ignores_weightless_rows
+    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check, padded)
     if conditions_on_data := as_model(model).conditions_on_data:
         _check_conditioning(model, feed, validates=validation is not None)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
@@ -97,7 +100,7 @@ def fit(
         log = log.validated(score(model))
         if math.isnan(log.stopping.scores[0]):
             raise NumericalError("The starting model's validation score is NaN. Check the metric.")
-    dispatcher = Dispatcher(feed, objective, optimizer, min(check_every, steps))
+    dispatcher = Dispatcher(feed, objective, optimizer, check_every, steps)
     file = None
     if checkpoint is not None:
         file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation, score)
@@ -167,10 +170,11 @@ def _is_true(answer: Any) -> bool:
     return is_boolean and np.size(answer) == 1 and bool(answer)
 
 
-def _check_rows(model: Any, objective: Any, rows: Rows) -> None:
+def _check_rows(model: Any, objective: Any, key: Any, rows: Rows, per_step: int) -> None:
     if isinstance(objective, Objective):
         X, y = rows.take(slice(_ROWS_FOR_SHAPES))
-        objective.check_data(model, X, rows.y if rows.y.size == len(rows.y) else y)
+        batch = jax.ShapeDtypeStruct((per_step, *X.shape[1:]), X.dtype)
+        objective.check_data(model, batch, rows.y if rows.y.size == len(rows.y) else y, key=key)
 
 
 def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
@@ -179,15 +183,3 @@ def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
         raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
     seen = feed.rows.take(slice(None if validates else feed.batch_size))
     eqx.filter_eval_shape(model._predictor, lambda: map(np.asarray, seen))
-
-
-def default_optimizer(
-    steps: int, learning_rate: float = LEARNING_RATE
-) -> optax.GradientTransformation:
-    adam = optax.adam(warmup_cosine(learning_rate, steps))
-    return optax.chain(optax.clip_by_global_norm(CLIP), adam)
-
-
-def warmup_cosine(peak: float, steps: int) -> optax.Schedule:
-    """A linear rise over the first 5% of the steps, then a cosine decay to zero."""
-    return optax.warmup_cosine_decay_schedule(0.0, peak, steps // 20, steps)

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PyTree
 
+from ..programs import Program
 from ..serialization.structure import describe
 from .core import update
 from .dispatch import Dispatcher
@@ -70,7 +71,7 @@ def optimizer_responses(optimizer: Any, log: Log, steps: int) -> np.ndarray:
     return np.asarray(_responses(optimizer, *start, counts.astype(np.int32), slopes))
 
 
-@eqx.filter_jit
+@Program
 def _responses(optimizer: Any, start: PyTree, like: PyTree, counts: Any, slopes: Any) -> Array:
     params = jax.tree.map(jnp.ones_like, like)
 

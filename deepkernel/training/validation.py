@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from ..checks import NumericalError
 from ..losses import aligned_targets
 from ..objective import Objective
+from ..programs import Program
 from ..protocol import as_model
 from .batches import Rows
 from .core import evaluate
@@ -48,7 +48,7 @@ def scorer(
         chosen = as_model(model).default_metric if metric is None else metric
         try:
             if chosen is None:
-                return float(eqx.filter_jit(evaluate)(objective, model, (X, y), key)[0])
+                return float(Program(evaluate)(objective, model, (X, y), key)[0])
             outputs = as_model(model)._predictor(training.take)(X)
             return float(chosen(outputs, aligned_targets(outputs, y)))
         except NumericalError:

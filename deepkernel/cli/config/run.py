@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from ... import losses, regularizers
 from ...objective import Objective
-from ...training.driver import CLIP, LEARNING_RATE, fit, warmup_cosine
+from ...training import fit
+from ...training.optimizers import CLIP, LEARNING_RATE, warmup_cosine
 from ...transfer import DEFAULT_RIDGE
 from .data import DataConfig, Fraction
 from .model import ModelConfig

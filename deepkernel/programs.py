@@ -1,0 +1,62 @@
+"""Compiling the library's own programs, with XLA options that hold for them alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+Options = tuple[tuple[str, Any], ...]
+
+# What each kind of work asks of XLA on a CPU.
+USUAL: Options = (("xla_cpu_use_fusion_emitters", False),)  # the older ones compile twice as fast
+ONCE: Options = (*USUAL, ("xla_backend_optimization_level", 0))  # not worth optimizing
+
+
+class Program:
+    """`eqx.filter_jit(function)`. Inside another program it takes that one's options."""
+
+    def __init__(self, function: Callable[..., Any], options: Options = USUAL) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._options = function, options
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.jitted(*arguments, **keywords)
+
+    def using(self, options: Options) -> "Program":
+        return Program(self._function, options)
+
+    @property
+    def jitted(self) -> Any:
+        is_tuned = jax.default_backend() == "cpu" and _is_outermost()
+        return _jitted(self._function, self._options if is_tuned else ())
+
+
+def size_class(rows: int, per_doubling: int = 8) -> int:
+    """The next of a few sizes, whose programs then serve all that lie between."""
+    stride = max(32, (1 << (rows - 1).bit_length()) // (2 * per_doubling))
+    return -(-rows // stride) * stride
+
+
+@functools.cache
+def _jitted(function: Callable[..., Any], options: Options) -> Any:
+    known = dict(filter(_is_known, options))
+    return eqx.filter_jit(function, compiler_options=known or None)  # pyright: ignore
+
+
+@functools.cache
+def _is_known(option: tuple[str, Any]) -> bool:
+    """XLA's options come and go between releases, and it refuses those that it lacks."""
+    try:
+        jax.jit(lambda: None).lower().compile(dict([option]))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _is_outermost() -> bool:
+    now = get_opaque_trace_state()
+    with jax.core.eval_context():  # pyright: ignore
+        return now == get_opaque_trace_state()
