@@ -1,5 +1,5 @@
 """`python -m deepkernel`: the command line, where the package is not installed."""
 
-from .cli import app
+from .cli import main
 
-app(prog_name="deepkernel")
+main()

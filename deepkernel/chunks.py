@@ -1,9 +1,11 @@
 """Running a function of rows on any number of them, in fixed memory and with few compilations."""
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -14,9 +16,6 @@ from .linalg.float64 import is_widened
 from .programs import Program
 
 Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
-
-# One size for any number of rows: no length compiles again, and no row depends on its neighbors.
-_CPU_ROWS, _ACCELERATOR_ROWS = 256, 4096
 
 
 def predict(
@@ -29,17 +28,29 @@ def predict(
         if mesh is not None:
             raise ValueError("Under a JAX transformation, shard X yourself and leave mesh out.")
         X = checks.with_all_digits(X, "X") if is_widened(function) else checks.as_inexact(X)
-        return _in_tiles(function, X, 4 * _chunk_rows(), None)
+        return _in_tiles(function, X, _most_rows(), None)
     return jax.device_put(padded_chunks(function, X, devices.row_mesh(mesh)))
 
 
-def _chunk_rows() -> int:
-    return devices.by_platform(cpu=_CPU_ROWS, accelerator=_ACCELERATOR_ROWS)
+def _most_rows() -> int:
+    return devices.by_platform(cpu=1024, accelerator=16384)
+
+
+def _chunk_rows(function: Function, sample_shape: tuple[int, ...]) -> int:
+    """By the model alone: no length compiles again, and no row's result depends on the others."""
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(function) if eqx.is_array(leaf))
+    work, rows = numbers * max(1, math.prod(sample_shape) // 32), _most_rows()
+    # Fewer for a large model, where a single row would wait long for its padding.
+    while rows > _most_rows() // 8 and rows * work > devices.by_platform(
+        cpu=2**25, accelerator=2**33
+    ):
+        rows //= 2
+    return rows
 
 
 def padded_chunks(function: Function, X: Any, mesh: Mesh | None = None) -> Any:
     """`function`, compiled for one chunk, on any number of rows. Its results come as NumPy."""
-    size = _chunk_rows() * (1 if mesh is None else mesh.size)
+    size = _chunk_rows(function, X.shape[1:]) * (1 if mesh is None else mesh.size)
     is_wide, function = is_widened(function), devices.replicate(function, mesh)
     dtype = np.result_type(X.dtype, np.float64) if is_wide else checks.working_dtype(X.dtype)
 
@@ -63,7 +74,8 @@ def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any
 
 def host_rows(outputs: int) -> int:
     """How many rows the host holds at once, in whole chunks, if each has so many outputs."""
-    return _chunk_rows() * max(4, 2**18 // (_chunk_rows() * max(outputs, 16)))
+    most = _most_rows()
+    return most * max(1, 2**18 // (most * max(outputs, 16)))
 
 
 def in_chunks(function: Function, X: Any, size: int) -> Any:

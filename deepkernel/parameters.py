@@ -256,4 +256,5 @@ def _frozen_like(value: Any, array: Array) -> Array | paramax.NonTrainable:
 
 
 def _bounded_exp(log_value: Array) -> Array:
-    return jnp.exp(jnp.clip(log_value, -_LOG_LIMIT, _LOG_LIMIT))
+    # XLA would rewrite powers of it, and a model would round otherwise once it is unwrapped.
+    return jax.lax.optimization_barrier(jnp.exp(jnp.clip(log_value, -_LOG_LIMIT, _LOG_LIMIT)))

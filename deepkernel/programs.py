@@ -11,7 +11,10 @@ from jax.extend.core import get_opaque_trace_state
 Options = tuple[tuple[str, Any], ...]
 
 # What each kind of work asks of XLA on a CPU.
-USUAL: Options = (("xla_cpu_use_fusion_emitters", False),)  # the older ones compile twice as fast
+USUAL: Options = (
+    ("xla_cpu_use_fusion_emitters", False),  # the older ones compile in half the time
+    ("xla_cpu_prefer_vector_width", 512),
+)
 ONCE: Options = (*USUAL, ("xla_backend_optimization_level", 0))  # not worth optimizing
 
 

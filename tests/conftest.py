@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few of them are garbage
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile(

@@ -1,5 +1,6 @@
 """The `deepkernel` command: its arguments, configs, runs and figures."""
 
 from .commands import app
+from .process import main
 
-__all__ = ["app"]
+__all__ = ["app", "main"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import datasets, losses
 from ..models import Predictor, Scaler
+from ..programs import Program
 from .config import RunConfig
 
 
@@ -72,6 +73,16 @@ class Task:
         labels = None if self.labels is None else tuple(self.labels.tolist())
         return Predictor(model, self.inputs, self.targets, labels, self.data.columns)
 
+    def sampled(self, rows: int) -> Self:
+        """With at most so many training rows and as many test rows, the same ones at each call."""
+        data = self.data
+        train, test = (
+            np.sort(np.random.default_rng(0).permutation(len(y))[:rows])
+            for y in (data.y_train, data.y_test)
+        )
+        data = replace(data, X_train=data.X_train[train], y_train=data.y_train[train])
+        return replace(self, data=replace(data, X_test=data.X_test[test], y_test=data.y_test[test]))
+
     def scores(self, model: Any, metric: str) -> dict[str, float]:
         """Accuracy, or RMSE and `metric`, on the training and test rows, in the data's units."""
         data, scores = self.data, {}
@@ -86,6 +97,6 @@ class Task:
             else:
                 residuals = predictions - y  # in float64, where a large offset costs no digits
                 scores[f"{part}_rmse"] = float(np.sqrt(np.mean(np.abs(residuals) ** 2)))
-                loss = eqx.filter_jit(getattr(losses, metric))
+                loss = Program(getattr(losses, metric))
                 scores[f"{part}_error"] = float(loss(residuals, np.zeros_like(residuals)))
         return {**scores, "gap": scores["test_error"] - scores["train_error"]}

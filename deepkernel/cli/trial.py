@@ -19,6 +19,8 @@ from .diagnostics import diagnose
 from .folder import RunFolder, TrialFiles, write_json
 from .task import Task
 
+_WATCHED_ROWS = 4096  # at each check; scoring more would take longer than the steps between
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -69,10 +71,11 @@ def _train(
     started = time.perf_counter() - notes["seconds"]
     task, model, (X, y), fit_key = set_up(config, seed)
     checks, notes_path = dict(notes["checks"]), folder.claim(files.notes)
+    watched = task.sampled(_WATCHED_ROWS)
 
     def score(progress: Progress) -> None:
         with suppress(NumericalError):  # the next step reports it, and keeps the last good model
-            checks[str(progress.step)] = task.scores(progress.model, report.metric)
+            checks[str(progress.step)] = watched.scores(progress.model, report.metric)
         write_json(notes_path, {"checks": checks, "seconds": time.perf_counter() - started})
 
     score(Progress(0, model, {}))

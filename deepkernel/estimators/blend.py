@@ -36,7 +36,7 @@ class Member(eqx.Module):
     def estimates(self, X: np.ndarray) -> Estimates:
         outputs, views = outputs_and_views(self.network, X)
         nearby = [
-            padded_chunks(correction, view)
+            correction.predict(view)
             for correction, view in zip(self.corrections, views, strict=True)
         ]
         exact = [padded_chunks(layer.apply, X) for layer in self.exact]

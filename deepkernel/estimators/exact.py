@@ -16,6 +16,7 @@ from .. import algebras, gp, kernels
 from ..layers import KernelLayer
 from ..models import Scaler, Warp
 from ..parameters import replace
+from ..programs import size_class
 from ..training import fit
 from .tails import LONE_SHARE, evening_warp
 
@@ -24,7 +25,7 @@ _MOST_TRIALS = 32  # columns that are tried without their warp
 _FARTHEST = 10  # standard deviations
 _STEPS = 50
 _SPREAD_PRIOR = 0.25  # precision of the log lengthscales around their mean
-_OPTIMIZER = optax.flatten(optax.adam(optax.cosine_decay_schedule(0.2, _STEPS, alpha=0.1)))
+_OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.2, _STEPS, alpha=0.1))
 
 
 def choose_scaler(X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"]) -> Scaler:
@@ -39,7 +40,7 @@ def choose_scaler(X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"]) -> S
     def likelier(usual: Scaler, other: Scaler, lengthscales: tuple[float, ...] = (2,)) -> Scaler:
         evidence = [
             max(
-                _prior(X.shape[1], lengthscale).log_marginal_likelihood(inputs, y[rows])
+                _evidence(_masked(_prior(X.shape[1], lengthscale)), *_padded(inputs, y[rows]))
                 for lengthscale in lengthscales
             )
             for inputs in (training_inputs(scaler, X[rows], y.dtype) for scaler in (usual, other))
@@ -89,14 +90,45 @@ def tuned_process(
     rows = rng.permutation(len(X))[:_TUNING_ROWS]
     objective = _NegativeLogPosterior(jnp.asarray(isotropic))
     options = {"optimizer": _OPTIMIZER, "steps": _STEPS, "progress": False, "key": key}
-    return fit(_prior(X.shape[1]), X[rows], y[rows], objective=objective, **options).model
+    start, data = _masked(_prior(X.shape[1])), _padded(X[rows], y[rows])
+    tuned = fit(start, *data, objective=objective, **options).model
+    return eqx.tree_at(lambda process: process.kernel, tuned, tuned.kernel.kernel)
 
 
-def exact_layer(process: gp.GaussianProcess, X: Array, y: Array) -> KernelLayer:
-    """The posterior mean."""
-    algebra = algebras.Diagonal(y.shape[1])
+def exact_layer(process: gp.GaussianProcess, X: np.ndarray, y: np.ndarray) -> KernelLayer:
+    """The posterior mean. The centers that fill it up to its size class have no weight."""
+    algebra, (marked, y) = algebras.Diagonal(y.shape[1]), _padded(X, y)
     kernel = kernels.Separable(process.kernel, algebra=algebra)
-    return KernelLayer(kernel, algebra, process.condition(X, y).coefficients, X)
+    weights = _masked(process).condition(marked, y).coefficients
+    return KernelLayer(kernel, algebra, weights, jax.device_put(marked[:, :-1]))
+
+
+def _padded(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Filled up to a size class, with a last input that is 1 in the real rows and 0 in the rest."""
+    padding = (0, size_class(len(X), per_doubling=4) - len(X)), (0, 0)
+    marks = np.pad(np.ones((len(X), 1), X.dtype), padding)
+    return np.hstack([np.pad(X, padding, "wrap"), marks]), np.pad(y, padding)
+
+
+class _Masked(kernels.GramKernel):
+    """`kernel` between real rows, and zero for the rest."""
+
+    kernel: kernels.Kernel
+
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        gram = self.kernel._gram(X[:, :-1], None if Z is None else Z[:, :-1])
+        return gram * jnp.outer(X[:, -1], (X if Z is None else Z)[:, -1])
+
+
+def _masked(process: gp.GaussianProcess) -> gp.GaussianProcess:
+    return eqx.tree_at(lambda process: process.kernel, process, _Masked(process.kernel))
+
+
+def _evidence(process: gp.GaussianProcess, marked: Any, y: Any) -> Array:
+    """The likelihood of the real rows. Each other one is a zero that the noise alone explains."""
+    others = (marked[:, -1] == 0).sum() * y.shape[1]
+    likelihood = process.log_marginal_likelihood(marked, y)
+    return likelihood + others * jnp.log(2 * jnp.pi * process.noise_variance) / 2
 
 
 def _prior(inputs: int, lengthscale: float = 2) -> gp.GaussianProcess:
@@ -108,8 +140,8 @@ class _NegativeLogPosterior(eqx.Module):
     isotropic: Bool[Array, ""]  # an array, so that both kinds share a compilation
 
     def __call__(self, model: gp.GaussianProcess, batch: Any, *, key: Any = None) -> Array:
-        logs = jnp.log(model.kernel.lengthscale)
+        logs = jnp.log(model.kernel.kernel.lengthscale)
         logs = jnp.where(self.isotropic, logs.mean(), logs)  # equal slopes keep them equal
-        model = replace(model, lambda model: model.kernel.lengthscale, jnp.exp(logs))
+        model = replace(model, lambda model: model.kernel.kernel.lengthscale, jnp.exp(logs))
         prior = _SPREAD_PRIOR * ((logs - logs.mean()) ** 2).sum() / 2
-        return prior / len(batch[1]) - model.log_marginal_likelihood(*batch) / batch[1].size
+        return (prior - _evidence(model, *batch) / batch[1].shape[1]) / batch[0][:, -1].sum()

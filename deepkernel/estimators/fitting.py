@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -75,7 +74,7 @@ def _trained(
         data, exact = (X[rows], y[rows]), ()
         if isotropic is not None:
             processes = tuned_process(*data, key, isotropic=False), isotropic
-            exact = tuple(exact_layer(process, *map(jnp.asarray, data)) for process in processes)
+            exact = tuple(exact_layer(process, *data) for process in processes)
         members.append(Member(network, _corrections(network, *data, X[held_rows]), exact))
     return tuple(members)
 
@@ -86,11 +85,11 @@ def _corrections(
     """Their lengthscales follow the distance from new rows to the nearest training rows."""
     X, y = X[-_REMEMBERED_ROWS:], y[-_REMEMBERED_ROWS:]
     outputs, views = outputs_and_views(network, X)
-    residuals, one = jnp.asarray(y - outputs), jnp.ones((), outputs.dtype)
-    unscaled = tuple(LocalKriging(jnp.asarray(view), residuals, one) for view in views)
+    residuals, one = jax.device_put((y - outputs, np.ones((), outputs.dtype)))
+    unscaled = tuple(LocalKriging(jax.device_put(view), residuals, one) for view in views)
     spacings = np.median(Member(network, unscaled).estimates(new_X[:256]).distances, axis=0)
     lengthscales = np.maximum(_SPACINGS_PER_LENGTHSCALE * spacings, 1e-3).astype(one.dtype)
     return tuple(
-        dataclasses.replace(kriging, lengthscale=jnp.asarray(lengthscale))
+        dataclasses.replace(kriging, lengthscale=jax.device_put(lengthscale))
         for kriging, lengthscale in zip(unscaled, lengthscales, strict=True)
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
 
+from ..linalg.basics import scaled
 from ..parameters import Positive, Unset, positive, positive_scalar, replace, value_of
 from . import distances
 from .base import GramKernel
@@ -44,9 +45,8 @@ class LengthscaleKernel(GramKernel):
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         lengthscale = per_coordinate(self.lengthscale, X.shape[1:], "lengthscale")
-        return self.variance * self._correlation(
-            _flat(X), None if Z is None else _flat(Z), lengthscale
-        )
+        correlation = self._correlation(_flat(X), None if Z is None else _flat(Z), lengthscale)
+        return scaled(correlation, self.variance)
 
     def adapted_to(self, X: Array) -> Self:
         if not isinstance(self._lengthscale, Unset):

@@ -15,7 +15,7 @@ from ..devices import by_platform
 matmul = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
-_WORTH_A_COPY = 2**22  # multiplications
+_WORTH_A_COPY = 2**18  # multiplications
 
 
 @jax.custom_jvp
@@ -44,6 +44,21 @@ def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
         else:
             changes.append(matmul(copied(left.T).T, copied(d_right)))
     return large_matmul(left, right), sum(changes[1:], changes[0])
+
+
+@jax.custom_jvp
+def scaled(values: Inexact[Array, "*shape"], factor: Float[Array, ""]) -> Inexact[Array, "*shape"]:
+    """`factor·values` for a positive factor, with a gradient that needs only the product."""
+    return factor * values
+
+
+@partial(scaled.defjvp, symbolic_zeros=True)
+def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    factor, product = primals[1], scaled(*primals)
+    changes = [] if isinstance(tangents[0], SymbolicZero) else [factor * tangents[0]]
+    if not isinstance(tangents[1], SymbolicZero):
+        changes.append(product * (tangents[1] / factor))
+    return product, sum(changes[1:], changes[0])
 
 
 def adjoint(matrix: Inexact[Array, "*batch p q"]) -> Inexact[Array, "*batch q p"]:

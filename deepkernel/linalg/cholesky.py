@@ -1,6 +1,7 @@
 """Cholesky factors of Gram matrices, and solves with them."""
 
 import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,11 +11,12 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Inexact
 
+from ..devices import by_platform
 from .basics import adjoint, matmul
 from .derivatives import custom_jvp
 from .jitter import jitter
 
-_BLOCKED_FROM = 800  # rows
+_BLOCKED_FROM, _MATRIX_BLOCKED_FROM = 800, 384  # rows
 _BLOCKS = 4
 
 
@@ -60,11 +62,37 @@ def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
 
 def _relative_change(factor: Array, change: Array) -> Array:
     """`(L⁻¹ dL)*`, given the change of `L L*`, with no transposed copy between its solves."""
+    share = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
+    if len(factor) >= by_platform(cpu=_MATRIX_BLOCKED_FROM, accelerator=math.inf):
+        # LAPACK has one core while a deep model trains, and products have them all.
+        divided = partial(_divided, _blocks(factor))
+        return share.T * divided(adjoint(divided(change)))
     whitened = jax.lax.linalg.triangular_solve(
         factor, solve_lower(factor, change), lower=True, transpose_a=True, conjugate_a=True
     )
-    share = jnp.tri(len(factor), dtype=factor.dtype) - jnp.eye(len(factor), dtype=factor.dtype) / 2
     return share.T * adjoint(whitened)
+
+
+def _blocks(factor: Array) -> list[tuple[slice, Array, Array]]:
+    """For each block of rows: the part left of the diagonal, and the inverse of that on it."""
+    edges = [len(factor) * block // _BLOCKS for block in range(_BLOCKS + 1)]
+    return [
+        (
+            slice(start, stop),
+            factor[start:stop, :start],
+            solve_lower(factor[start:stop, start:stop], jnp.eye(stop - start, dtype=factor.dtype)),
+        )
+        for start, stop in itertools.pairwise(edges)
+    ]
+
+
+def _divided(blocks: list[tuple[slice, Array, Array]], rows: Array) -> Array:
+    """`rows·L*⁻¹`, for one row or a matrix."""
+    solved, parts = rows[..., :0], jnp.split(rows, [b[0].start for b in blocks[1:]], axis=-1)
+    for (_, panel, inverse), part in zip(blocks, parts, strict=True):
+        rest = part - matmul(solved, adjoint(panel)) if panel.size else part
+        solved = jnp.concatenate([solved, matmul(rest, adjoint(inverse))], axis=-1)
+    return solved
 
 
 def solve_lower(
@@ -92,15 +120,7 @@ def vector_solvers(
     """
     if len(factor) < _BLOCKED_FROM:
         return partial(solve_lower, factor), partial(solve_upper, factor)
-    edges = [len(factor) * block // _BLOCKS for block in range(_BLOCKS + 1)]
-    blocks = [
-        (
-            slice(start, stop),
-            factor[start:stop, :start],
-            solve_lower(factor[start:stop, start:stop], jnp.eye(stop - start, dtype=factor.dtype)),
-        )
-        for start, stop in itertools.pairwise(edges)
-    ]
+    blocks = _blocks(factor)
 
     def lower(rhs: Array) -> Array:
         solved = rhs[:0]

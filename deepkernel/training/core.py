@@ -96,7 +96,7 @@ def _init_optimizer(init: Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
 
 def _strongly_typed(leaf: Any) -> Array:
     """A weakly typed leaf would change type in the first update, and compile the loop again."""
-    return jnp.asarray(leaf, jnp.result_type(getattr(leaf, "dtype", leaf)))
+    return jnp.asarray(leaf, jax.typeof(leaf).dtype)
 
 
 def run(

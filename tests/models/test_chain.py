@@ -196,7 +196,7 @@ def test_replace_reaches_into_a_layer(rng):
     assert_close(model.chain[1].kernel.kernel.variance, 4.0, 1e-6)
 
 
-def test_prediction_is_chunked_and_sees_few_shapes(rng, monkeypatch):
+def test_prediction_is_chunked_and_sees_one_shape(rng, monkeypatch):
     X = normal(rng, 2500, 2)
     model = perturbed(small_model(X[:20]), rng)
     whole, shapes, forward = np.asarray(model.forward(X)), set(), chunks._in_tiles
@@ -207,7 +207,7 @@ def test_prediction_is_chunked_and_sees_few_shapes(rng, monkeypatch):
     for count in (1, 2, 17, 100, 129, 1025, 2500):
         assert_close(model.predict(X[:count]), whole[:count], 1e-5)
     assert model.predict(X[:0]).shape == (0, 1)
-    assert shapes == {(16, 2), (128, 2), (1024, 2)}
+    assert shapes == {(1024, 2)}
 
 
 def test_integer_and_scalar_inputs(rng):
