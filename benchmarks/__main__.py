@@ -1,11 +1,12 @@
 """The one entry point: python -m benchmarks SUITE NAME."""
 
+import os
 from importlib import import_module
 
 import typer
 
 SUITES = {
-    "speed": ["table", "spectral", "likelihood"],
+    "speed": ["table", "operations", "spectral", "likelihood"],
     "accuracy": ["regression", "classification", "ablation", "gp", "mnist"],
     "theory": ["bound_growth", "generalization"],
 }
@@ -19,4 +20,5 @@ for suite, names in SUITES.items():
         group.command(name.replace("_", "-"), help=module.__doc__)(module.main)
 
 if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # peers need GPU memory too
     app(prog_name="python -m benchmarks")

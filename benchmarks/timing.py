@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from multiprocessing import get_context
 from pathlib import Path
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -18,7 +19,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import deepkernel
-from deepkernel.devices import usable_cores
 
 
 def machine():
@@ -37,6 +37,8 @@ def results_folder():
 
 
 def describe_machine():
+    from deepkernel.devices import usable_cores  # which an earlier version may lack
+
     device = jax.devices()[0]
     name = (
         f"{usable_cores()}-core {platform.machine()} CPU"
@@ -52,9 +54,11 @@ def median_seconds(calls, repeats):
     for _ in range(1 + repeats):
         for call, record in zip(calls, times, strict=True):
             time.sleep(0.15)  # until the last call's worker threads have stopped spinning
-            start = time.perf_counter()
-            jax.block_until_ready(call())
-            record.append(time.perf_counter() - start)
+            start, count = time.perf_counter(), 0
+            while count == 0 or time.perf_counter() - start < 0.02:  # resolves microseconds
+                jax.block_until_ready(call())
+                count += 1
+            record.append((time.perf_counter() - start) / count)
     return [statistics.median(record[1:]) for record in times]
 
 
@@ -129,9 +133,18 @@ def optional_peer(module):
         return None
 
 
-def fresh(name, *arguments):
-    """Call a function in a new process, which has its own peak memory and compiles anew."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+def fresh(name, *arguments, package=None):
+    """Call a function in a new process, which has its own peak memory and compiles anew.
+
+    `package` is a folder with another version of deepkernel, for that process to import.
+    """
+    if package is not None and not Path(package, "deepkernel").is_dir():
+        raise SystemExit(f"{package} holds no deepkernel. Install one there with pip's --target.")
+    places = sys.path if package is None else [str(package), *sys.path]
+    with (
+        mock.patch.object(sys, "path", places),
+        ProcessPoolExecutor(1, get_context("spawn")) as pool,
+    ):
         return pool.submit(_call, name, arguments).result()
 
 

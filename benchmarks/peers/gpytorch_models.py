@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from .torch_paths import DEVICE
+
 BATCH_SIZE, RATE = 512, 1e-2
 
 

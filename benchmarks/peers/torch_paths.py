@@ -1,9 +1,10 @@
 """The same computations in PyTorch. Each function returns a call that gives value and gradient."""
 
+import jax
 import numpy as np
 import torch
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"  # every peer follows JAX
 
 
 def _leaf(values):

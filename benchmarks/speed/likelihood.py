@@ -58,8 +58,9 @@ def with_gpytorch(X, y):
     import gpytorch
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    X, y = torch.as_tensor(X, device=device), torch.as_tensor(y, device=device)
+    from ..peers.torch_paths import DEVICE
+
+    X, y = torch.as_tensor(X, device=DEVICE), torch.as_tensor(y, device=DEVICE)
     kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=INPUTS)).to(X)
     noise = gpytorch.likelihoods.GaussianLikelihood().to(X)
     kernel.base_kernel.lengthscale, kernel.outputscale, noise.noise = LENGTHSCALE, VARIANCE, NOISE
@@ -99,4 +100,4 @@ def main():
             seconds = median_seconds(list(calls.values()), repeats=3)
             for (name, call), time in zip(calls.items(), seconds, strict=True):
                 ratio, value = time / seconds[0], call()[0]
-                print(f"{dtype} {name}: {time:.2f} s, {ratio:.2f}× ours, value {value:.3f}")
+                print(f"{dtype} {name}: {time:.3g} s, {ratio:.2f}× ours, value {value:.3f}")

@@ -1,17 +1,19 @@
 """Speed and scale on whatever device JAX finds, beside PyTorch and GPyTorch where installed.
 
 It writes speed.json, speed.md and speed.png to the device's folder in benchmarks/results. With
---case, the other cases' results stay as they are there. Each measurement has a new process.
+--case, the other cases' results stay as they are there. --earlier is a folder with another
+version of the package. Each measurement has a new process.
 """
 
 import json
-import os
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from ..timing import fresh
 from ..uci import LARGE
+from . import startup
 
 CASES = ["step", "laplacian", "startup", "rows", "product", "ridge", "pf", "race"]
 TOLERANCE = 2e-2  # of a float32 result against float64; the table has each one's own error
@@ -22,22 +24,27 @@ COLUMNS = {
     "Share of matmul rate": ("share", "{:.0%}"),
     "Peer": ("peer", "{}"),
     "Peer ÷ ours": ("speedup", "{:.2f}"),
+    "Earlier ÷ ours": ("gain", "{:.2f}"),
     "Error against float64": ("error", "{:.0e}"),
     "Note": ("note", "{}"),
 }
 
 
-def measured(cases, uci):
+def measured(cases, uci, earlier):
     """The name and the result of each row of the table."""
     if "step" in cases:
         step, with_pf = fresh("speed.training.steps")
+        if earlier is not None:
+            before = fresh("speed.training.steps", package=earlier)[0]
+            step["gain"] = before["seconds"] / step["seconds"]
         yield "Training step", step
         yield "Training step with the PF term", with_pf
+        yield "Small step", small_step(earlier)
     if "laplacian" in cases:
         for size in (10, 100, 784):
             yield f"Laplacian Gram, D={size}", fresh("speed.kernels.laplacian", size)
     if "startup" in cases:
-        yield from fresh("speed.startup.cold_and_cached").items()
+        yield from startup.cases(earlier)
     if "rows" in cases:
         for rows in (100_000, 1_000_000):
             yield f"Epoch, {rows:,} rows", fresh("speed.training.epoch", rows)
@@ -50,11 +57,23 @@ def measured(cases, uci):
         yield "PF norm, 5,600 block rows", fresh("speed.kernels.block_pf_norm")
     if "race" in cases:
         for name in LARGE:
-            if row := race(uci, name):
+            if row := race(uci, name, earlier):
                 yield f"To DKL's RMSE, {name}", row
 
 
-def race(uci, name, seconds=30):
+def small_step(earlier):
+    """On all cores and on one, in turns."""
+    kinds = [(False, None), (True, None), *[(False, earlier)] * (earlier is not None)]
+    runs = [
+        [fresh("speed.training.small_step", alone, package=folder) for alone, folder in kinds]
+        for _ in range(3)
+    ]
+    ours, alone, *before = np.median(runs, axis=0).tolist()
+    row = {"seconds": ours, "note": f"{ours / alone:.2f} of the time on one core"}
+    return row | ({"gain": before[0] / ours} if before else {})
+
+
+def race(uci, name, earlier, seconds=30):
     """The shortest schedule that reaches the RMSE that DKL has after `seconds`."""
     try:
         goal = None if uci is None else fresh("speed.race.dkl_rmse", uci, name, seconds)
@@ -66,8 +85,11 @@ def race(uci, name, seconds=30):
         row = fresh("speed.race.train", uci, name, steps)
         row["note"] = f"{steps} steps: RMSE {row['rmse']:.4f}, to DKL's {goal:.4f}"
         if row["rmse"] <= goal:
-            speedup = seconds / (row["seconds"] + row["compile_seconds"])
-            return {**row, "peer": f"DKL, {seconds} s", "speedup": speedup}
+            total = row["seconds"] + row["compile_seconds"]
+            if earlier is not None:
+                before = fresh("speed.race.train", uci, name, steps, package=earlier)
+                row["gain"] = (before["seconds"] + before["compile_seconds"]) / total
+            return {**row, "peer": f"DKL, {seconds} s", "speedup": seconds / total}
     return row
 
 
@@ -92,18 +114,22 @@ def plot(report):
     return figure
 
 
-def main(uci: Path | None = None, case: list[str] | None = None, out: Path | None = None):
+def main(
+    uci: Path | None = None,
+    case: list[str] | None = None,
+    earlier: Path | None = None,
+    out: Path | None = None,
+):
     if unknown := set(case or ()) - set(CASES):
         raise SystemExit(f"There is no case {unknown.pop()!r}. The cases are {', '.join(CASES)}.")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need GPU memory too
     path = (out or fresh("timing.results_folder")) / "speed.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     report = {"machine": fresh("timing.machine"), "cases": {}}
     report["matmul_rate"] = fresh("timing.matmul_rate")
     if case and path.exists():
-        earlier = json.loads(path.read_text())
-        report["cases"] = earlier["cases"] if earlier["machine"] == report["machine"] else {}
-    for name, row in measured(case or CASES, uci):
+        kept = json.loads(path.read_text())
+        report["cases"] = kept["cases"] if kept["machine"] == report["machine"] else {}
+    for name, row in measured(case or CASES, uci, earlier):
         if "operations" in row:
             rate = row.get("matmul_rate", report["matmul_rate"])
             row["share"] = row["operations"] / row["seconds"] / rate

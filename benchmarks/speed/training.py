@@ -7,13 +7,14 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
+import psutil
 
 import deepkernel as dk
 from deepkernel import algebras, kernels, regularizers
 
 from ..timing import float64_error, matmul, median_seconds, optional_peer, stopwatch
 
-KEY = jax.random.key(0)
+KEY = np.zeros(2, np.uint32)  # a JAX key would start XLA's threads before a case has its cores
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))
 
 
@@ -66,6 +67,14 @@ def steps(batch=1024, centers=512, width=64, count=30):
         rows[0] |= {"peer": "PyTorch", "speedup": theirs[0] / plain}
     rows[1]["note"] = f"adds {penalized / plain - 1:.0%}"
     return rows
+
+
+def small_step(on_one_core, count=500):
+    if on_one_core:
+        psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
+    model, X, y = problem(4096, 16, 128)
+    options = {"optimizer": ADAM, "steps": count, "batch_size": 256}
+    return median_seconds([lambda: _fit(model, X, y, **options)], 3)[0] / count
 
 
 def _over_rows(call, X):
