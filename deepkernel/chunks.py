@@ -48,9 +48,11 @@ def _chunk_rows(function: Function, sample_shape: tuple[int, ...]) -> int:
     return rows
 
 
-def padded_chunks(function: Function, X: Any, mesh: Mesh | None = None) -> Any:
+def padded_chunks(
+    function: Function, X: Any, mesh: Mesh | None = None, rows: int | None = None
+) -> Any:
     """`function`, compiled for one chunk, on any number of rows. Its results come as NumPy."""
-    size = _chunk_rows(function, X.shape[1:]) * (1 if mesh is None else mesh.size)
+    size = (rows or _chunk_rows(function, X.shape[1:])) * (1 if mesh is None else mesh.size)
     is_wide, function = is_widened(function), devices.replicate(function, mesh)
     dtype = np.result_type(X.dtype, np.float64) if is_wide else checks.working_dtype(X.dtype)
 

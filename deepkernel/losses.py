@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Inexact
 
 from . import checks, linalg
 from .checks import as_inexact, as_samples, is_traced, on_host, require_labels, working_dtype
+from .programs import Program
 
 __all__ = ["cross_entropy", "log_mse", "mse", "operator_norm", "trace"]
 
@@ -24,8 +25,13 @@ def operator_norm(predictions: Any, targets: Any, weights: Any = None) -> Float[
         raise ValueError(f"The operator norm needs matrices or diagonals; got {residuals.shape}.")
     if residuals.ndim < 3:
         return _weighted(linalg.squared_modulus(residuals), weights).mean(axis=0).max()
-    total = linalg.einsum("iab,iac->bc", residuals.conj(), _weighted(residuals, weights))
-    return linalg.top_eigenvalue(total / len(residuals))
+    return _top_moment(residuals, _weighted(residuals, weights))
+
+
+@Program
+def _top_moment(residuals: Array, weighted: Array) -> Array:
+    left, right = (jax.lax.collapse(rows, 0, 2) for rows in (residuals, weighted))
+    return linalg.top_eigenvalue(linalg.matmul(linalg.adjoint(left), right) / len(residuals))
 
 
 def trace(predictions: Any, targets: Any, weights: Any = None) -> Float[Array, ""]:

@@ -16,8 +16,6 @@ from ..models import DeepRKHM
 from ..protocol import Finished
 from ..serialization import load
 from ..training import TrainingInterrupted
-from .comparison import run_experiment
-from .config import read_config
 
 app = typer.Typer(
     help="Train deep RKHMs from a config, and predict with them.",
@@ -41,6 +39,9 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train every variant and seed of a config."""
+    from .comparison import run_experiment  # slow to import, and of no use to `predict`
+    from .config import read_config
+
     with _reported_errors():
         configs = read_config(config)
         for name in variant or []:

@@ -10,12 +10,14 @@ from jaxtyping import Array, Float, Int
 
 from .. import linalg
 from ..chunks import padded_chunks
+from ..devices import by_platform
 from ..programs import size_class
 
 _NEIGHBORS = 24
 _CLOSEST = 4
 _NOISE = 0.1
 _GROUP = 32  # points; every size class is a multiple of it
+_CHUNK = 128  # rows; each takes a solve, so padding is dear
 
 
 class Nearby(NamedTuple):
@@ -34,32 +36,41 @@ class LocalKriging(eqx.Module):
 
     def predict(self, X: Float[np.ndarray, "t D"]) -> Nearby:
         points, residuals = np.asarray(self.points), np.asarray(self.residuals)
-        origin, count = points.mean(axis=0, dtype=float).astype(points.dtype), len(points)
-        padding = (0, size_class(count) - count), (0, 0)
-        known = np.pad(points, padding), np.pad(residuals, padding), origin, np.int32(count)
-        return padded_chunks(eqx.Partial(_nearby, *jax.device_put(known), self.lengthscale), X)
+        origin = points.mean(axis=0, dtype=float).astype(points.dtype)
+        padding, points = ((0, size_class(len(points)) - len(points)), (0, 0)), points - origin
+        squares = np.pad((points**2).sum(axis=1), padding[0], constant_values=np.inf)
+        known = jax.device_put((np.pad(points, padding), np.pad(residuals, padding), squares))
+        return padded_chunks(
+            eqx.Partial(_nearby, *known, self.lengthscale),
+            X - origin,
+            rows=by_platform(cpu=_CHUNK, accelerator=None),
+        )
 
 
 def _nearby(
-    points: Array, residuals: Array, origin: Array, count: Array, lengthscale: Array, X: Array
+    points: Array, residuals: Array, squares: Array, lengthscale: Array, X: Array
 ) -> Nearby:
-    """Only the first `count` points are real."""
-    centered = points - origin[None]
-    squares = jnp.where(jnp.arange(len(points)) < count, (centered**2).sum(axis=1), jnp.inf)
-    rows = _largest(linalg.matmul(2 * (X - origin[None]), centered.T) - squares[None])
+    """A point of infinite square is only padding."""
+    rows, is_real = _candidates(points, squares, X), jnp.isfinite(squares)
+    distances = ((points[rows] - X[:, None]) ** 2).sum(axis=2)
+    nearest = jax.lax.top_k(jnp.where(is_real[rows], -distances, -jnp.inf), _NEIGHBORS)[1]
+    rows = jnp.take_along_axis(rows, nearest, axis=1)
     condition = jax.vmap(_condition, (0, 0, 0, 0, None))
-    return condition(X, points[rows], residuals[rows], rows < count, lengthscale)
+    return condition(X, points[rows], residuals[rows], is_real[rows], lengthscale)
 
 
-def _largest(values: Float[Array, "t n"]) -> Int[Array, "t neighbors"]:
-    """They lie in the groups with the largest maxima, and those are quick to find."""
-    groups = values.shape[1] // _GROUP
-    if groups <= 2 * _NEIGHBORS:
-        return jax.lax.top_k(values, _NEIGHBORS)[1]
-    best = jax.lax.top_k(values.reshape(-1, _GROUP, groups).max(axis=1), _NEIGHBORS)[1]
-    places = (best[:, :, None] + groups * jnp.arange(_GROUP)[None, None]).reshape(len(values), -1)
-    chosen = jax.lax.top_k(jnp.take_along_axis(values, places, axis=1), _NEIGHBORS)[1]
-    return jnp.take_along_axis(places, chosen, axis=1)
+def _candidates(points: Array, squares: Array, X: Array) -> Int[Array, "t candidates"]:
+    """The neighbors lie in the groups with the nearest members, so no whole row is ever sorted."""
+    size = _GROUP if len(points) > _GROUP**2 * 2 else 2
+    groups = len(points) // size
+
+    def closer(best: Array, members: tuple[Array, Array]) -> tuple[Array, None]:
+        return jnp.maximum(best, linalg.matmul(2 * X, members[0].T) - members[1][None]), None
+
+    by_group = points.reshape(size, groups, -1), squares.reshape(size, groups)
+    best = jax.lax.scan(closer, jnp.full((len(X), groups), -jnp.inf, X.dtype), by_group)[0]
+    chosen = jax.lax.top_k(best, min(_NEIGHBORS, groups))[1]
+    return (chosen[:, :, None] + groups * jnp.arange(size)[None, None]).reshape(len(X), -1)
 
 
 def _condition(

@@ -1,6 +1,5 @@
 """Conditioning through centers, in memory that does not grow with the samples."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..linalg import adjoint, einsum, matmul
+from ..linalg.derivatives import custom_jvp
 from ..linalg.memory import require_memory
 from .inference import Inference
 from .posterior import CenterBasis, Posterior
@@ -42,18 +42,18 @@ class Sparse(Inference):
         self.centers, system = Z, center_system(gram.matrix)
         rotation, pilot = _pilot(kernel, X, y, noise, Z, system.factor)
         self.basis = CenterBasis(system.factor, rotation)
-        explained_by = _explained_variance(system, rotation)
+        axes = _fixed_axes(system, rotation)
 
         def moments(X: Array, y: Array) -> tuple[Array, ...]:
             cross, features, explained = self._features(X)
             residuals = gram.stacked(y) - self._fitted(features, pilot)
             explained = jax.lax.stop_gradient(jnp.trace(explained, axis1=1, axis2=2).real)
-            own, moving = variances(kernel, X).sum(axis=1), explained_by(cross)
+            own = variances(kernel, X).sum(axis=1)
             return (
                 matmul(features, adjoint(features)),
                 einsum("il,lpk->ipk", features, residuals),
                 linalg.squared_modulus(residuals).sum(),
-                (own - explained).sum() - (moving - jax.lax.stop_gradient(moving)),
+                (own - explained).sum() - _change_in_explained(*axes, cross),
             )
 
         sums = linalg.sum_tiles(moments, linalg.tile_rows(len(Z), for_moments=True), X, y)
@@ -108,21 +108,32 @@ class Sparse(Inference):
         return self.misfit / noise + self._columns * (log_determinant + penalty)
 
 
-def _explained_variance(system: Any, rotation: Array) -> Callable[[Array], Array]:
-    """`C ↦ tr C* A⁻¹ C`, for its derivatives. They nearly cancel the prior's and are then divided
-    by the noise, so they are taken along fixed principal axes, free of a solve's rounding.
-    """
+def _fixed_axes(system: Any, rotation: Array) -> tuple[Array, Array]:
+    """Principal axes that whiten the centers' matrix `A` and do not move, and `A⁻¹` along them."""
     fixed, rotation = jax.lax.stop_gradient((system.factor, rotation))
     axes = adjoint(linalg.solve_upper(fixed, adjoint(rotation)))
     change = system.matrix - jax.lax.stop_gradient(system.matrix)
     change = matmul(matmul(axes, change), adjoint(axes))
-    inverse = jnp.linalg.inv(jnp.eye(len(change), dtype=change.dtype) + change)
+    return axes, jnp.linalg.inv(jnp.eye(len(change), dtype=change.dtype) + change)
 
-    def explained(cross: Array) -> Array:
-        features = matmul(axes, cross)
+
+@custom_jvp
+def _change_in_explained(axes: Array, inverse: Array, cross: Array) -> Array:
+    """Zero, with the derivatives of `tr C* A⁻¹ C`. They nearly cancel the prior's and are then
+    divided by the noise, so they are taken along fixed axes, free of a solve's rounding.
+    """
+    return jnp.zeros((), cross.real.dtype)
+
+
+@_change_in_explained.def_jvp
+def _(primals: tuple[Array, ...], tangents: Any) -> tuple[Array, Array]:
+    def explained(inverse: Array, cross: Array) -> Array:
+        features = matmul(primals[0], cross)
         return (features.conj() * matmul(inverse, features)).real.sum()
 
-    return explained
+    pairs = zip(primals[1:], tangents[1:], strict=True)
+    changes = tuple(jnp.zeros_like(x) if change is None else change for x, change in pairs)
+    return _change_in_explained(*primals), jax.jvp(explained, tuple(primals[1:]), changes)[1]
 
 
 def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p k"]]:
