@@ -65,5 +65,13 @@ def tolerance(request):
 
 
 @pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"

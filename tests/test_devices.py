@@ -101,14 +101,6 @@ def laplacian_gradient(X, y):
     return jax.grad(lambda X: kernels.Laplacian().apply(X, X, y).sum())(X)
 
 
-@pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    jax.clear_caches()
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    yield
-    jax.clear_caches()
-
-
 def test_hot_paths_lower_for_cuda_at_full_precision_without_callbacks(as_on_a_gpu):
     X, y = jax.ShapeDtypeStruct((1000, 4), jnp.float32), jax.ShapeDtypeStruct((1000,), jnp.float32)
     for path in (deep_steps, likelihood_gradient, iterative_ridge, laplacian_gradient):

@@ -102,7 +102,7 @@ def main():
         fast, slow = median_seconds([ours, plain], repeats)
         difference = abs(ours()[0] / plain()[0] - 1)
         print(
-            f"| {name} | {fast * 1e3:.0f} ms, {our_memory:.0f} MB "
-            f"| {slow * 1e3:.0f} ms, {plain_memory:.0f} MB "
+            f"| {name} | {fast * 1e3:,.3f} ms, {our_memory:.0f} MB "
+            f"| {slow * 1e3:,.3f} ms, {plain_memory:.0f} MB "
             f"| {slow / fast:.1f}× | {difference:.0e} |"
         )

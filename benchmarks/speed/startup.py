@@ -13,7 +13,7 @@ import deepkernel as dk
 
 from ..timing import float64_error, fresh, stopwatch
 
-REPEATS = 3
+REPEATS = 5
 
 
 def first_use(term=None, checked=True):
@@ -52,15 +52,15 @@ def fusions(package=None):
 
 
 def cases(earlier):
-    """The kinds take turns, and each one's median run counts."""
+    """The kinds take turns, and each one's best run counts: noise only ever adds."""
     kinds = {"": (None, None), "norm": ("norm", None), "pf": ("pf", None)}
     kinds |= {} if earlier is None else {"earlier": (None, earlier)}
     runs = [
         [fresh("speed.startup.first_use", term, package=folder) for term, folder in kinds.values()]
         for _ in range(REPEATS)
     ]
-    medians = (sorted(rows, key=_total)[REPEATS // 2] for rows in zip(*runs, strict=True))
-    rows = dict(zip(kinds, medians, strict=True))
+    best = (min(rows, key=_total) for rows in zip(*runs, strict=True))
+    rows = dict(zip(kinds, best, strict=True))
     cold = rows[""]
     cold["note"] += f"; {fusions()} fusions"
     if earlier is not None:

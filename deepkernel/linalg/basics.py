@@ -58,7 +58,7 @@ def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     changes = [] if isinstance(tangents[0], SymbolicZero) else [factor * tangents[0]]
     if not isinstance(tangents[1], SymbolicZero):
         changes.append(product * (tangents[1] / factor))
-    return product, sum(changes[1:], changes[0])
+    return product, jax.tree.reduce(jnp.add, changes)
 
 
 def adjoint(matrix: Inexact[Array, "*batch p q"]) -> Inexact[Array, "*batch q p"]:

@@ -156,8 +156,7 @@ class DeepRKHM(Model, Extensible):
         stages, pushed = [], self._centers
         for depth, link in enumerate(self.chain):
             if activations:
-                needs_key = chain_key is not None and not isinstance(link, Layer)
-                link_key = jax.random.fold_in(chain_key, depth) if needs_key else None
+                link_key = None if chain_key is None else jax.random.fold_in(chain_key, depth)
                 stage, outputs = staged_with(link, pushed, activations[-1], link_key)
                 activations += (outputs,)
             else:

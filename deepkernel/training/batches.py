@@ -29,6 +29,7 @@ from ..programs import ONCE, Program, size_class
 from ..sampling import round_keys, shuffled_indices, shuffled_on_host
 
 _WINDOW_BYTES = 2**26
+_MOST_PADDED = 8192  # rows; beyond, steps on the padding would cost more than compiling
 
 
 class Whole(eqx.Module):
@@ -149,7 +150,7 @@ class Feed:
         check: Callable[[Rows, int], None],
         padded: bool = False,
     ) -> None:
-        self.mesh, self.stream, self.padded = mesh, None, padded
+        self.mesh, self.stream, self._padded = mesh, None, False
         self._position = 0  # of the stream, in batches
         self._digests = array.array("I", [0])  # of the batches before each step
         if y is None:
@@ -160,7 +161,8 @@ class Feed:
             self.rows = Rows.checked(X, y)
             self.batch_size = rows_per_step(batch_size, len(self.rows.X))
             size = len(self.rows.X)
-            check(self.rows, self.batch_size or (size_class(size) if padded else size))
+            self._padded = padded and size <= _MOST_PADDED
+            check(self.rows, self.batch_size or (size_class(size) if self._padded else size))
         if devices.by_platform(cpu=True, accelerator=mesh is not None):  # else they are cut there
             self.rows = self.rows._replace(X=np.asarray(self.rows.X), y=np.asarray(self.rows.y))
         if mesh is not None and (self.batch_size or 0) % mesh.size:
@@ -182,7 +184,7 @@ class Feed:
         step at which it ends.
         """
         if self.batch_size is None:
-            data = devices.replicate(self.rows.whole(self.padded), self.mesh)
+            data = devices.replicate(self.rows.whole(self._padded), self.mesh)
             return ((data, last) for last in edges[1:])
         if self.stream is None:
             return self._from_arrays(edges, length, key)

@@ -91,7 +91,8 @@ def unpacked(tree: PyTree) -> PyTree:
 
 def unpacking(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """`optimizer` for packed parameters, which it gets to see apart."""
-    return optax.GradientTransformationExtraArgs(optimizer.init, eqx.Partial(_update, optimizer))
+    update: Any = eqx.Partial(_update, optimizer)
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def _update(

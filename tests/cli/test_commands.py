@@ -1,6 +1,9 @@
 import csv
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -10,7 +13,9 @@ from support.commands import CONFIG, run, train
 
 import deepkernel as dk
 from deepkernel import datasets
+from deepkernel.cli import trial
 from deepkernel.cli.config import read_config
+from deepkernel.cli.task import Task
 from deepkernel.models import Scaler
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -144,3 +149,38 @@ def test_a_kernel_reaches_configs_by_its_constructor_alone(folder):
     Path("run.toml").write_text(CONFIG.replace('{ type = "rbf" }', table))
     built = read_config(Path("run.toml"))["default"].model.layers[0].build().kernel.kernel
     assert eqx.tree_equal(built, 3.0 * dk.kernels.Polynomial(4))
+
+
+def test_checks_score_a_sample_and_the_end_every_row(folder, monkeypatch):
+    counts, scores = [], Task.scores
+    monkeypatch.setattr(trial, "_WATCHED_ROWS", 10)
+    monkeypatch.setattr(
+        Task,
+        "scores",
+        lambda task, *rest: counts.append(len(task.data.y_train)) or scores(task, *rest),
+    )
+    assert train(CONFIG).exit_code == 0
+    assert counts[:-1] == [10] * 5
+    assert counts[-1] >= 60
+
+
+@pytest.mark.slow
+def test_the_command_keeps_its_programs_where_it_can(folder):
+    Path("run.toml").write_text(CONFIG)
+    command = [
+        sys.executable,
+        "-m",
+        "deepkernel",
+        "train",
+        "run.toml",
+        "--overwrite",
+        "--out",
+        "out",
+    ]
+    models, environment = [], {k: v for k, v in os.environ.items() if not k.startswith("JAX_COMP")}
+    for caches in ("caches", "caches", "run.toml"):  # empty, filled, and not a folder
+        places = environment | {"XDG_CACHE_HOME": str(folder / caches), "MPLCONFIGDIR": str(folder)}
+        assert subprocess.run(command, env=places, capture_output=True, check=True).stderr == b""
+        models.append(dk.load("out/model.safetensors"))
+    assert list(Path("caches/deepkernel").glob("jit_advance*"))
+    assert eqx.tree_equal(*models)

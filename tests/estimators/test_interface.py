@@ -18,7 +18,7 @@ from support import reference
 from support.reference import assert_close, normal
 
 import deepkernel as dk
-from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor, calibration
+from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor, calibration, exact
 from deepkernel.estimators.kriging import LocalKriging
 
 QUICK = {"depth": 2, "members": 2, "steps": np.int64(100)}
@@ -97,14 +97,29 @@ def test_a_wrong_argument_is_named(argument):
         DeepRKHMRegressor(**argument).fit(np.eye(3), np.arange(3))
 
 
-def test_local_kriging_is_a_gp_on_the_nearest_rows(rng):
-    points, residuals, X = 500 + normal(rng, 90, 3), normal(rng, 90, 2), 500 + normal(rng, 4, 3)
-    nearby = LocalKriging(*map(jnp.asarray, (points, residuals, 0.7)))(jnp.asarray(X))
-    for index, rows in enumerate(NearestNeighbors(n_neighbors=24).fit(points).kneighbors(X)[1]):
+@pytest.mark.parametrize("count", [3, 90, 5000])
+def test_local_kriging_is_a_gp_on_the_nearest_rows(count, rng):
+    points, X = 500 + normal(rng, count, 3), 500 + normal(rng, 4, 3)
+    residuals, search = normal(rng, count, 2), NearestNeighbors(n_neighbors=min(24, count))
+    nearby = LocalKriging(*map(jnp.asarray, (points, residuals, 0.7))).predict(X)
+    distances, neighbors = search.fit(points).kneighbors(X)
+    assert_close(nearby.distance, distances[:, :4].mean(axis=1), 1e-3)
+    assert_close(nearby.squared_residual, (residuals[neighbors] ** 2).mean(axis=1), 1e-5)
+    for index, rows in enumerate(neighbors):
         process = GaussianProcessRegressor(Matern(0.7, "fixed", nu=0.5), alpha=0.1)
         mean, std = process.fit(points[rows], residuals[rows]).predict(X[[index]], True)
         assert_close(nearby.residual[index], mean[0], 1e-3)
         assert_close(nearby.variance[index], std[0, 0] ** 2, 1e-3)
+
+
+def test_the_exact_layer_and_its_evidence_ignore_their_padding(rng):
+    X, y, new = (normal(rng, 41, 2).astype("f") for _ in range(3))
+    process = dk.gp.GaussianProcess(dk.kernels.Matern52(1.3), 0.2)
+    kernel = Matern(1.3, "fixed", nu=2.5)
+    expected = GaussianProcessRegressor(kernel, alpha=0.2).fit(X, y)
+    evidence = exact._evidence(exact._masked(process), *exact._padded(X, y))
+    assert_close(evidence, expected.log_marginal_likelihood_value_, 1e-5)
+    assert_close(exact.exact_layer(process, X, y).apply(new), expected.predict(new), 1e-4)
 
 
 def test_calibration_recovers_known_parameters(rng):

@@ -8,7 +8,7 @@ from support.reference import assert_close, check_derivatives, normal, with_eige
 from deepkernel import linalg
 from deepkernel.linalg.basics import large_matmul
 from deepkernel.linalg.cholesky import unwhiten, vector_solvers
-from deepkernel.sampling import shuffled_indices
+from deepkernel.sampling import round_keys, shuffled_indices, shuffled_on_host
 
 SPECTRA = {
     "decaying": 0.8 ** np.arange(150),
@@ -98,12 +98,26 @@ def test_blocked_solves_match_numpy(x64, rng):
     assert_close(upper, np.linalg.solve(factor.conj().T, rhs), 1e-12)
 
 
+@pytest.mark.parametrize("is_complex", [False, True])
+def test_whitening_by_blocks_has_two_derivatives(is_complex, x64, rng):
+    root, weights, probe = (normal(rng, 390, k, is_complex=is_complex) for k in (30, 2, 2))
+
+    def total(arguments):
+        root, weights = arguments
+        return (probe * unwhiten(root @ root.conj().T, weights, 0.1)).real.sum()
+
+    check_derivatives(total, (root, weights), rng)
+
+
 @pytest.mark.parametrize("size", [1, 2, 17, 1000])
 def test_shuffle_is_a_permutation_that_can_be_read_in_pieces(size):
     order = shuffled_indices(jax.random.key(0), size, size)
     np.testing.assert_array_equal(np.sort(order), np.arange(size))
     tail = shuffled_indices(jax.random.key(0), size, size - size // 2, size // 2)
     np.testing.assert_array_equal(tail, order[size // 2 :])
+    keys = np.stack([round_keys(jax.random.key(seed)) for seed in (1, 0)])
+    on_host = shuffled_on_host(keys, size, np.tile(np.arange(size), (2, 1)))
+    np.testing.assert_array_equal(on_host[1], order)
 
 
 @pytest.mark.parametrize("size", [5, 20])
