@@ -19,7 +19,7 @@ from ..linalg.basics import large_matmul
 # With centers within this squared distance of their mean, the matmul form errs by at most a few
 # hundred ulps of 1 + r², for any inputs.
 _MATMUL_RADIUS = 64.0
-_SLOPE_RADIUS = 1024.0  # a derivative needs fewer digits, and its other form is slow
+_SLOPE_RADIUS = 256.0  # a derivative needs fewer digits, and its other form is slow
 _UNROLLED = 16  # with 8, XLA's CPU loop is six times slower
 _WORTH_UNROLLING = 2**18  # differences; below that, compiling costs more than it saves
 _WORTH_A_BRANCH, _WORTH_A_BRANCH_IN_SLOPES = 2**21, 2**16  # likewise

@@ -38,7 +38,7 @@ def test_values_and_gradients_are_accurate_at_any_spread(each_route, rng):
         gram = np.exp(-(steps**2).sum(axis=2) / 2)
         assert_close(grams, [gram, gram], 1e-5)
         pulls = (weights * gram)[..., None] * steps / scales
-        assert_close(by_scale, (pulls * steps).sum(axis=(0, 1)), 3e-4)
+        assert_close(by_scale, (pulls * steps).sum(axis=(0, 1)), 1e-4)
         assert_close(slopes, pulls.sum(axis=0) - pulls.sum(axis=1), 1e-5 + offset * 2.0**-22)
 
 
