@@ -90,6 +90,11 @@ def aligned_targets(predictions: Any, targets: Any) -> Any:
     return targets.reshape(predictions.shape) if one_per_sample else targets
 
 
+def is_built_in(loss: Any) -> bool:
+    """Those of this package ignore a row of weight zero. Another's may count it."""
+    return getattr(loss, "__globals__", {}).get("__name__", "").startswith("deepkernel.")
+
+
 def _weighted(rows: Inexact[Array, "n ..."], weights: Any) -> Inexact[Array, "n ..."]:
     """Each row times its weight, with the weights scaled to a mean of 1."""
     if weights is None:

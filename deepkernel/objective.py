@@ -63,12 +63,9 @@ class Objective(eqx.Module):
     @property
     def _ignores_weightless_rows(self) -> bool:
         """Whether it is known to. A user's loss, regularizer or subclass may count them."""
-        is_built_in = (
-            getattr(self.loss, "__globals__", {}).get("__name__", "").startswith("deepkernel.")
-        )
         terms = self.regularizers.values()
         reads_rows = any(not isinstance(term, PassReader) or term.reads_rows for term in terms)
-        return type(self) is Objective and is_built_in and not reads_rows
+        return type(self) is Objective and losses.is_built_in(self.loss) and not reads_rows
 
     def check_data(self, model: Any, X: Any, y: Any, *, key: PRNGKeyArray | None = None) -> None:
         """Raise now what `jit` would hide later, such as a label beyond the model's classes.

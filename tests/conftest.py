@@ -47,6 +47,16 @@ def room_for_programs():
 
 
 @pytest.fixture
+def optimized():
+    """For a test that trains for longer than it compiles."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

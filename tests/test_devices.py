@@ -63,6 +63,9 @@ state = devices.replicate(core.init(model, sgd, key=key), mesh)
 lowered = core.advance.jitted.lower(state, window, dk.Objective(), sgd, 1, np.array(1), mesh)
 text = lowered.compile().compiled.as_text()
 assert "[997,8]" in text and not re.search(r"[\\[,]3988[,\\]]", text)
+placed, small = jax.device_put([np.ones(2), np.ones(3)], jax.devices()[1]), (X[:4], X[:4])
+trained = dk.fit(placed, *small, objective=lambda m, b, key: m[0].sum(), steps=1, key=key).model
+assert [leaf.devices() for leaf in trained] == [{jax.devices()[1]}] * 2
 with pytest.raises(ValueError, match="multiple of 4"):
     dk.fit(model, X, X, batch_size=6, mesh=mesh, key=key)
 """

@@ -18,7 +18,8 @@ def main() -> None:
         caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         jax.config.update("jax_compilation_cache_dir", str(caches / "deepkernel"))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
         # Where the folder cannot be used, the command is only slower.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     app(prog_name="deepkernel")

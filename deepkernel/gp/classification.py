@@ -11,7 +11,7 @@ import paramax
 from jaxtyping import Array, Float, Int
 
 from .. import chunks, linalg, losses
-from ..checks import as_samples, on_host, require_count, require_labels
+from ..checks import as_samples, is_traced, on_host, require_count, require_labels
 from ..kernels.base import Kernel, require_scalar_kernel
 from ..linalg.float64 import rounded
 from ..linalg.memory import require_memory
@@ -45,7 +45,9 @@ class ClassifierPosterior(Precise):
     def predict(self, X: Any) -> Int[Array, " n"]:
         """The most probable class. Under `jit`, −1 stands for a result that is not finite."""
         labels = chunks.predict(self._on_device()._decisions, X, self.inputs.shape[1:])
-        return jnp.nan_to_num(labels, nan=-1).astype(int)
+        if is_traced(labels):
+            return jnp.nan_to_num(labels, nan=-1).astype(int)
+        return jax.device_put(np.asarray(labels).astype(int))  # JAX would compile for each length
 
     def loss(self, X: Any, y: Any) -> Float[Array, ""]:
         """The cross-entropy on held-out data."""

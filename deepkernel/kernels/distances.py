@@ -47,16 +47,24 @@ def _by_coordinates(
     """An accelerator fuses the whole sum. A CPU does so only for the terms that are unrolled."""
 
     def summand(x: Array, z: Array, weight: Array, *values: Array) -> Array:
-        return weight * term(x[:, None] - z[None], *(value[None] for value in values))
+        terms = term(x[:, None] - z[None], *(value[None] for value in values))
+        # A gradient, which is not unrolled, multiplies a term that has overflowed by zero.
+        return weight * (terms if unroll > 1 else jnp.minimum(terms, jnp.finfo(terms.dtype).max))
 
     coordinates = X.T, Z.T, weights, *parameters
     if by_platform(cpu=False, accelerator=True):
         return jax.vmap(summand)(*coordinates).sum(axis=0)
-    zeros = jnp.zeros((len(X), len(Z)), jnp.result_type(X.real, Z.real, weights, *parameters))
+    zeros = _zeros(X, Z, weights, *parameters)
     part = summand if unroll > 1 else jax.checkpoint(summand, prevent_cse=False)
     return jax.lax.scan(
         lambda total, each: (total + part(*each), None), zeros, coordinates, unroll=unroll
     )[0]
+
+
+def _zeros(X: Array, Z: Array, *others: Array) -> Float[Array, "n m"]:
+    """Of the type of a sum over these, which under `shard_map` says on what devices it varies."""
+    like = jnp.stack([array.sum().real for array in jax.lax.stop_gradient((X, Z, *others))])
+    return jnp.zeros_like(like, shape=(len(X), len(Z)))
 
 
 def _through_weights(
@@ -183,7 +191,7 @@ def _stretched_if(spread_out: Array, X: Array, Z: Array, weights: Array) -> Arra
     return jax.lax.cond(
         spread_out,
         lambda: _by_coordinates(linalg.squared_modulus, X, Z, weights, unroll=1),
-        lambda: jnp.zeros((len(X), len(Z)), weights.dtype),
+        lambda: _zeros(X, Z, weights),
     )
 
 

@@ -12,7 +12,7 @@ from ..parameters import Positive, positive, positive_scalar, value_of
 from . import distances, matern
 from .lengthscale import LengthscaleKernel, per_coordinate
 
-_FORM = ("_apply", "_operator", "_gram")  # what a subclass overrides to be evaluated in its own way
+_FORM = ("_apply", "_operator", "_gram", "_correlation")  # a subclass may have its own
 
 
 class Stationary(LengthscaleKernel, init=False):

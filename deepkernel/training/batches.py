@@ -116,11 +116,14 @@ class Rows(NamedTuple):
         return X, self.y[rows].astype(self.target_dtype, copy=False)
 
     def whole(self, padded: bool = False) -> Whole:
-        if not padded:
-            return Whole(*(x if is_traced(x) else jax.device_put(x) for x in self.take()))
-        places = np.arange(size_class(len(self.X)))
-        X, y = self._replace(X=np.asarray(self.X), y=np.asarray(self.y)).take(places % len(self.X))
-        return Whole(*jax.device_put((X, y, (places < len(self.X)).astype(X.real.dtype))))
+        parts = with_weightless_rows(*self.take()) if padded else self.take()
+        return Whole(*(part if is_traced(part) else jax.device_put(part) for part in parts))
+
+
+def with_weightless_rows(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Both filled up to their size class with copies, and weights that leave those out."""
+    X, y, places = np.asarray(X), np.asarray(y), np.arange(size_class(len(X)))
+    return X[places % len(X)], y[places % len(X)], (places < len(X)).astype(X.real.dtype)
 
 
 def _kept_on_device(given: Any, name: str) -> Any:

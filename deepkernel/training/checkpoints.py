@@ -19,6 +19,7 @@ from . import identity
 from .core import State
 from .dispatch import Dispatcher
 from .log import Log
+from .packing import unpacked
 from .validation import EarlyStopping
 
 _CHANGING = ("params", "optimizer_state", "step", "_last_good")
@@ -160,7 +161,7 @@ def _changing(state: State) -> dict[str, Any]:
 
 
 def _arrays(state: State) -> dict[str, Any]:
-    return describe(_changing(state), whole=True)[1]
+    return describe(unpacked(_changing(state)), whole=True)[1]
 
 
 def _by_path(like: State, saved: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -21,7 +21,7 @@ _SHORTEST = 50  # steps in the loop of a shorter run, which then needs none of i
 
 
 class Dispatcher:
-    """Runs one compiled loop of `length` steps over and over. States come and go whole."""
+    """Runs one compiled loop of `length` steps over and over. States come out packed."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class Dispatcher:
         """The steps up to `last`, without using up an iterable's batches."""
         trial = copy.copy(self)
         trial.feed = self.feed.fork(last)
-        return list(trial.outcomes(start, last))
+        return [(unpacked(state), terms) for state, terms in trial.outcomes(start, last)]
 
     def one_more(self, state: State) -> Outcome:
         """A step on trial, on rows that are at hand."""
@@ -73,15 +73,16 @@ class Dispatcher:
 
     def _sent(self, state: State) -> State:
         params, last_good, moments = state.params, state._last_good, state.optimizer_state
-        state = dataclasses.replace(
-            state,
-            params=Packed.of(params),
-            _last_good=Packed.of(last_good),
-            optimizer_state=packed_like(params, moments) if self._packs_optimizer else moments,
-        )
+        if not isinstance(params, Packed):
+            state = dataclasses.replace(
+                state,
+                params=Packed.of(params),
+                _last_good=Packed.of(last_good),
+                optimizer_state=packed_like(params, moments) if self._packs_optimizer else moments,
+            )
         return devices.replicate(state, self.feed.mesh)
 
     def _fetched(self, state: State, terms: Any) -> Outcome:
         require_untraced((state, terms))
         state, terms = devices.local_copy((state, terms), self.feed.mesh)
-        return unpacked(state), jax.device_get(terms)
+        return state, jax.device_get(terms)

@@ -134,10 +134,11 @@ def _train(
                 continue
             recent = log.history(len(checked.chunks))
             metrics = {name: float(row.mean()) for name, row in recent.items()}
+            model = log.state.model
             if score is not None:
-                log = log.validated(score(log.state.model))
+                log = log.validated(score(model))
                 metrics["validation"] = log.stopping.scores[log.step]
-            report = Progress(log.step, log.state.model, metrics)
+            report = Progress(log.step, model, metrics)
             asked = any([_is_true(callback(report)) for callback in callbacks])  # noqa: C419 (all must run)
             if asked or log.is_out_of_patience or log.step == steps:
                 reason = "patience" if log.is_out_of_patience else "finished"

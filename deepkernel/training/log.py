@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from .core import State
+from .packing import unpacked
 from .results import FitResult, TrainingDiverged
 from .validation import EarlyStopping
 
@@ -51,7 +52,7 @@ class Log:
         steps, values = np.array(list(scores)), np.array(list(scores.values()))
         validation = {"step": steps, "value": values} if scores else {}
         model = (self.state if self.patience is None else self.stopping.best).model
-        return FitResult(model, self.history(), validation, self.state, reason)
+        return FitResult(model, self.history(), validation, unpacked(self.state), reason)
 
 
 def _cause(terms: dict[str, np.ndarray], step: int) -> str:

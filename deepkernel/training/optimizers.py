@@ -6,6 +6,7 @@ from types import FunctionType, NoneType
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -61,37 +62,52 @@ def is_blind_to_shapes(update: Any) -> bool:
     if not _is_from_optax(update):
         return False
     maker = update.__code__.co_qualname.partition(".")[0]
-    if maker not in ("chain", "with_extra_args_support"):
-        return maker in _BLIND_TO_SHAPES
     held = [cell.cell_contents for cell in update.__closure__ or ()]
+    if maker not in ("chain", "with_extra_args_support"):
+        return maker in _BLIND_TO_SHAPES and all(map(_is_one_number, held))
     parts = [f for x in held for f in ([x.update] if hasattr(x, "update") else np.ravel(x))]
     return bool(parts) and all(map(is_blind_to_shapes, parts))
+
+
+def _is_one_number(setting: Any) -> bool:
+    """Or a schedule of one. An array would broadcast, and a dtype would set the state apart."""
+    if callable(setting) and not isinstance(setting, type):
+        return jax.eval_shape(lambda step: setting(step), np.int32(0)).shape == ()
+    return isinstance(setting, int | float | np.generic | NoneType)
 
 
 def shared(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
     """An earlier optimizer that Optax built from the same numbers, whose steps are compiled."""
     try:
-        return _slot(_recipe(optimizer)).setdefault("optimizer", optimizer)
+        slot = _slot(recipe := _recipe(optimizer))
+        if not slot or _recipe(slot[0]) != recipe:  # its owner may have changed a list in it
+            slot[:] = [optimizer]
+        return slot[0]
     except ValueError:
         return optimizer
 
 
 @functools.lru_cache(maxsize=64)
-def _slot(recipe: Hashable) -> dict[str, Any]:
-    return {}
+def _slot(recipe: Hashable) -> list[Any]:
+    return []
 
 
 def _recipe(part: Any, depth: int = 0) -> Hashable:
     """A user's function may read what has changed since, so only Optax's own have one."""
-    if isinstance(part, int | float | str | NoneType | np.generic | np.dtype):
+    if type(part) in (int, float):
+        return part  # a schedule may turn one into the other
+    if isinstance(part, bool | str | NoneType | np.generic | np.dtype):
         return type(part), part
     if _is_from_optax(part):
         cells = [cell.cell_contents for cell in part.__closure__ or ()]
-        kind, inner = part.__code__, [*cells, part.__defaults__, part.__kwdefaults__]
+        kind, inner = (
+            part.__code__,
+            [*cells, part.__defaults__, *(part.__kwdefaults__ or {}).items()],
+        )
     elif isinstance(part, functools.partial):
-        kind, inner = type(part), [part.func, part.args, part.keywords]
+        kind, inner = type(part), [part.func, part.args, *part.keywords.items()]
     else:
-        kind, inner = type(part), list(part.items()) if type(part) is dict else part
+        kind, inner = type(part), part
     if not isinstance(inner, tuple | list) or depth > _DEEPEST:
         raise ValueError("This optimizer holds more than numbers and Optax's functions.")
     return kind, *(_recipe(item, depth + 1) for item in inner)

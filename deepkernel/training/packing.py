@@ -48,7 +48,8 @@ class Packed(eqx.Module):
         def joined(parts: list[Any]) -> Any:
             if is_traced(parts):
                 return jnp.concatenate([part.ravel() for part in parts])
-            return jax.device_put(np.concatenate([np.asarray(part).ravel() for part in parts]))
+            whole = np.concatenate([np.asarray(part).ravel() for part in parts])
+            return jax.device_put(whole, _place(parts[0]))
 
         groups = ([leaves[place] for place in group] for group in layout.groups)
         return cls(tuple(joined(parts) if parts[1:] else parts[0] for parts in groups), layout)
@@ -66,10 +67,16 @@ class Packed(eqx.Module):
                     else np.split(np.array(array), edges)
                 )
                 parts = [part.reshape(shape) for part, shape in zip(cut, shapes, strict=True)]
-                parts = parts if is_traced(array) else jax.device_put(parts)
+                parts = parts if is_traced(array) else jax.device_put(parts, _place(array))
             for place, part in zip(group, parts, strict=True):
                 leaves[place] = part
         return jax.tree.unflatten(self.layout.structure, leaves)
+
+
+def _place(array: Any) -> Any:
+    """The devices that its owner has put a whole copy on, if any."""
+    is_placed = isinstance(array, Array) and array.committed and array.is_fully_replicated
+    return array.sharding if is_placed else None
 
 
 def packed_like(params: PyTree[Array], tree: PyTree[Array]) -> PyTree[Array]:

@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax.numpy as jnp
+import jax
 from jaxtyping import PRNGKeyArray
 
 from ..checks import NumericalError
-from ..losses import aligned_targets
+from ..losses import aligned_targets, is_built_in
 from ..objective import Objective
 from ..programs import Program
 from ..protocol import as_model
-from .batches import Rows
+from .batches import Rows, with_weightless_rows
 from .core import evaluate
 
 
@@ -40,7 +40,7 @@ def scorer(
 ) -> Callable[[Any], float]:
     if not isinstance(validation, tuple | list) or len(validation) != 2:
         raise TypeError(f"validation must be a pair (X, y); got {validation!r:.80}.")
-    X, y = map(jnp.asarray, Rows.checked(*validation, prefix="validation ").take())
+    X, y = jax.device_put(Rows.checked(*validation, prefix="validation ").take())
     if metric is None and isinstance(objective, Objective):
         metric = objective.loss
 
@@ -50,6 +50,8 @@ def scorer(
             if chosen is None:
                 return float(Program(evaluate)(objective, model, (X, y), key)[0])
             outputs = as_model(model)._predictor(training.take)(X)
+            if is_built_in(chosen):  # another number of rows then seldom compiles it again
+                return float(chosen(*jax.device_put(with_weightless_rows(outputs, y))))
             return float(chosen(outputs, aligned_targets(outputs, y)))
         except NumericalError:
             return math.nan  # if the model is at fault, the next step says so and keeps the work

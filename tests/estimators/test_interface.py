@@ -163,7 +163,7 @@ def test_defaults_on_few_rows_with_mostly_irrelevant_inputs():
 
 
 @pytest.mark.slow
-def test_the_default_classifier_matches_an_svc_on_digits():
+def test_the_default_classifier_matches_an_svc_on_digits(optimized):
     X, X_test, y, y_test = train_test_split(*datasets.load_digits(return_X_y=True), random_state=0)
     ours, theirs = (m.fit(X, y).score(X_test, y_test) for m in (DeepRKHMClassifier(), SVC()))
     assert ours >= theirs
@@ -171,6 +171,6 @@ def test_the_default_classifier_matches_an_svc_on_digits():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", [DeepRKHMRegressor(), DeepRKHMClassifier()], ids=repr)
-def test_every_check_of_scikit_learn(estimator):
+def test_every_check_of_scikit_learn(estimator, optimized):
     results = check_estimator(estimator, on_fail=None, on_skip=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}

@@ -54,3 +54,24 @@ def test_two_derivatives_of_a_large_complex_gram(offset, x64, rng):
     X, weights = normal(rng, ROWS, INPUTS, is_complex=True), normal(rng, ROWS, ROWS)
     X[::2] += offset
     check_derivatives(lambda a: (weights * a[0].gram(a[1])).mean(), (kernels.RBF(6.0), X), rng)
+
+
+@pytest.mark.parametrize("shape", [(20, 1), (20, 3), (ROWS, INPUTS)])
+def test_a_row_whose_square_overflows_adds_nothing_to_the_gradient(shape, rng):
+    X, Z = normal(rng, 2, *shape).astype("f")
+    slope = jax.grad(lambda scale, X: kernels.RBF(scale).gram(X, Z).sum())
+    expected = (lambda r2: (r2 * np.exp(-r2 / 18) / 27).sum())(cdist(X[1:], Z, "sqeuclidean"))
+    X[0, 0] = 1e25
+    assert_close(slope(3.0, X), expected, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [kernels.RBF, kernels.Laplacian])
+def test_a_gram_and_its_gradient_work_under_shard_map(kind, rng):
+    X, rows = normal(rng, 20, 3).astype("f"), jax.P("rows")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))
+
+    def slopes(X):
+        return jax.grad(lambda x: kind().gram(x, np.ones((6, 3))).sum())(X)
+
+    mapped = jax.jit(jax.shard_map(slopes, mesh=mesh, in_specs=rows, out_specs=rows))
+    assert_close(mapped(X), slopes(X), 1e-5)

@@ -69,3 +69,31 @@ def test_the_default_schedule_is_optaxs(steps):
     counts = jnp.arange(steps + 2)
     expected = optax.warmup_cosine_decay_schedule(0.0, 0.3, steps // 20, steps)(counts)
     assert_close(warmup_cosine(0.3, np.array(steps))(counts), expected, 1e-6)
+
+
+@pytest.mark.parametrize("rate", [np.array([[0.1, 0.0]]), lambda step: jnp.array([[0.1, 0.0]])])
+def test_a_rate_for_each_column_broadcasts(rate):
+    def objective(params, batch, *, key):
+        return params[0].sum() + params[1].sum()
+
+    start, options = (
+        [jnp.zeros((1, 2)), jnp.zeros((3, 2))],
+        {"optimizer": optax.sgd(rate), "steps": 1},
+    )
+    model = dk.fit(start, X, y, objective=objective, **options, key=KEY).model
+    assert_close(model[1], [[-0.1, 0]] * 3, 1e-6)
+
+
+def test_an_optimizer_whose_parts_have_changed_since_is_not_shared():
+    def staged(boundaries):
+        return optax.sgd(optax.join_schedules([optax.constant_schedule(0.1)] * 2, boundaries))
+
+    boundaries = [7]
+    shared(staged(boundaries))
+    boundaries[0] = 8
+    assert shared(later := staged([7])) is later
+
+
+def test_moments_may_have_a_dtype_of_their_own():
+    narrow, wide = (optax.adam(0.1, mu_dtype=dtype) for dtype in (jnp.bfloat16, None))
+    assert_close(*(fit_line(optimizer=adam, steps=3).model for adam in (narrow, wide)), 1e-2)

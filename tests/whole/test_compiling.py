@@ -95,6 +95,7 @@ def test_fit_and_predict_compile_once(batch_size, rng):
         X = normal(rng, rows, 3)
         data = as_array(X), as_array(X[:, 0])
         options = {"steps": steps, "batch_size": batch_size, "optimizer": optimizer}
+        options["validation"] = X[: rows // 10], X[: rows // 10, 0]
         dk.fit(network(X, (1,), 9), *data, **options, key=KEY).model.predict(X[:steps])
 
     with compiled_programs() as first:
@@ -149,3 +150,13 @@ def test_an_option_that_xla_lacks_is_left_out():
         lambda x: 2 * x, (("xla_cpu_has_no_such_option", True), *programs.ONCE)
     )
     assert double(jnp.ones(())) == jax.jit(lambda: double(jnp.ones(())))() == 2
+
+
+def test_a_kernel_that_tells_one_set_from_two_trains_as_it_predicts(rng):
+    class WithNugget(kernels.RBF):
+        def _correlation(self, X, Z, lengthscale):
+            return super()._correlation(X, Z, lengthscale) + (jnp.eye(len(X)) if Z is None else 0)
+
+    X = normal(rng, 12, 3)
+    model = dk.DeepRKHM.from_data(X, [dk.LayerSpec(WithNugget(), algebras.Diagonal(1))], key=KEY)
+    assert_close(model.forward(X), model.predict(X), 1e-5)
