@@ -195,7 +195,8 @@ def _command(n, *arguments):
     np.savez(Path(_FOLDER.name, "data.npz"), **dict(zip("Xy", data(n, 100), strict=True)))
     Path(_FOLDER.name, "run.toml").write_text(_CONFIG)
     places = {"XDG_CACHE_HOME": _FOLDER.name, "PYTHONPATH": str(Path(dk.__file__).parents[1])}
-    command = [sys.executable, "-m", "deepkernel", *arguments, "--overwrite"]
+    script = "from deepkernel import cli; getattr(cli, 'main', cli.app)()"  # in any version
+    command = [sys.executable, "-c", script, *arguments, "--overwrite"]
     return lambda: subprocess.check_output(command, cwd=_FOLDER.name, env=os.environ | places)
 
 
