@@ -116,8 +116,9 @@ class Rows(NamedTuple):
         return X, self.y[rows].astype(self.target_dtype, copy=False)
 
     def whole(self, padded: bool = False) -> Whole:
-        parts = with_weightless_rows(*self.take()) if padded else self.take()
-        return Whole(*(part if is_traced(part) else jax.device_put(part) for part in parts))
+        parts: Any = with_weightless_rows(*self.take()) if padded else self.take()
+        placed: list[Any] = [part if is_traced(part) else jax.device_put(part) for part in parts]
+        return Whole(*placed)
 
 
 def with_weightless_rows(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
