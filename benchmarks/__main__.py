@@ -6,9 +6,9 @@ from importlib import import_module
 import typer
 
 SUITES = {
-    "speed": ["table", "operations", "spectral", "likelihood"],
-    "accuracy": ["regression", "classification", "ablation", "gp", "mnist"],
-    "theory": ["bound_growth", "generalization"],
+    "speed": ["table", "operations", "spectral", "likelihood", "shifts"],
+    "accuracy": ["regression", "classification", "ablation", "gp", "mnist", "symmetry", "fields"],
+    "theory": ["bound_growth", "generalization", "claims"],
 }
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

@@ -2,9 +2,22 @@
 
 from paramax import unwrap
 
-from . import algebras, bounds, gp, kernels, layers, linalg, losses, regularizers, rkhm, training
+from . import (
+    algebras,
+    bounds,
+    gp,
+    heads,
+    kernels,
+    layers,
+    linalg,
+    losses,
+    regularizers,
+    rkhm,
+    symmetries,
+    training,
+)
 from .checks import NumericalError
-from .layers import LayerSpec, PatchSpec
+from .layers import CirculantSpec, LayerSpec, PatchSpec
 from .models import DeepRKHM, Predictor, estimate_bound
 from .objective import Objective
 from .parameters import frozen, partition, positive, replace
@@ -15,6 +28,7 @@ from .transfer import pf_norm
 from .version import __version__ as __version__
 
 __all__ = [
+    "CirculantSpec",
     "DeepRKHM",
     "LayerSpec",
     "Model",
@@ -29,6 +43,7 @@ __all__ = [
     "fit",
     "frozen",
     "gp",
+    "heads",
     "kernels",
     "layers",
     "linalg",
@@ -41,6 +56,7 @@ __all__ = [
     "replace",
     "rkhm",
     "save",
+    "symmetries",
     "training",
     "unwrap",
 ]

@@ -16,9 +16,18 @@ from jaxtyping import Array, ArrayLike, Float, Inexact
 
 from . import linalg
 from .checks import as_inexact, require_count
+from .groups import Permuting, Table, checked_generators, independent_elements
 from .parameters import Extensible
 
-__all__ = ["Algebra", "BlockDiagonal", "Circulant", "Diagonal", "Full"]
+__all__ = [
+    "Algebra",
+    "BlockDiagonal",
+    "Circulant",
+    "Diagonal",
+    "Full",
+    "GroupAlgebra",
+    "Rectangular",
+]
 
 _DTYPES = ("float", "float32", "float64", "complex", "complex64", "complex128")
 
@@ -70,10 +79,10 @@ class Algebra(Extensible):
     def from_matrix(self, matrix: ArrayLike | Sequence[Any]) -> Inexact[Array, "..."]:
         """Coordinates of the element nearest to `matrix` in the Frobenius norm."""
         matrix = as_inexact(matrix)
-        if matrix.shape[-2:] != (self.dim, self.dim):
+        if matrix.shape[-2:] not in self._matrix_shapes:
+            rows, columns = self._matrix_shapes[0]
             raise ValueError(
-                f"{type(self).__name__} holds {self.dim}×{self.dim} matrices; "
-                f"got shape {matrix.shape}."
+                f"{type(self).__name__} holds {rows}×{columns} matrices; got shape {matrix.shape}."
             )
         if jnp.iscomplexobj(matrix) and not self.is_complex:
             raise ValueError("A complex matrix needs a complex algebra: pass dtype=complex.")
@@ -91,6 +100,15 @@ class Algebra(Extensible):
     def norm(self, a: ArrayLike) -> Float[Array, "..."]:
         """The operator norm."""
         return self._norm(self._coordinates(a))
+
+    @property
+    def _matrix_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """That of an element, and then any other that a kernel's value may have."""
+        return ((self.dim, self.dim),)
+
+    def _of_all_matrices(self) -> "Algebra":
+        """Where the product of any `d×d` matrix with an element lies."""
+        return Full(self.dim, self.dtype)
 
     def _mul(self, a: Array, b: Array) -> Array:
         return self.project(linalg.matmul(self.embed(a), self.embed(b)))
@@ -164,6 +182,10 @@ class Circulant(Algebra, init=False):
         index = np.arange(self.dim)
         return a[..., np.subtract.outer(index, index) % self.dim]
 
+    def irreducible_blocks(self, a: ArrayLike) -> list[Inexact[Array, "... 1 1"]]:
+        """The eigenvalue at each frequency, as a 1×1 matrix."""
+        return list(jnp.moveaxis(jnp.fft.fft(self._coordinates(a)), -1, 0)[..., None, None])
+
     def _mul(self, a: Array, b: Array) -> Array:
         product = jnp.fft.ifft(jnp.fft.fft(a) * jnp.fft.fft(b))
         return product if jnp.iscomplexobj(a) or jnp.iscomplexobj(b) else product.real
@@ -219,6 +241,109 @@ class BlockDiagonal(Algebra):
             stop = start + count * size**2
             yield a[..., start:stop].reshape(*a.shape[:-1], count, size, size)
             start = stop
+
+
+class GroupAlgebra(Algebra):
+    """The span of a finite group's matrices, given as in `symmetries.Permutations`.
+
+    The coordinates are the weights of `elements`: as many of them as are linearly independent.
+    """
+
+    generators: Table = eqx.field(static=True)
+    signs: Table = eqx.field(static=True)
+
+    def __init__(
+        self,
+        generators: Sequence[Sequence[int]],
+        signs: Sequence[int | Sequence[int]] | None = None,
+        dtype: Any = float,
+    ) -> None:
+        self.generators, self.signs = checked_generators(generators, signs)
+        super().__init__(len(self.generators[0]), dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._independent[0].shape
+
+    @property
+    def elements(self) -> Float[Array, "count d d"]:
+        """The group's matrices that the coordinates weight, with the identity first."""
+        return self.embed(jnp.eye(self.shape[0]))
+
+    def project(self, matrix: Array) -> Array:
+        orders, signs = self._entries(matrix)
+        overlaps = linalg.einsum(
+            "...ga,ga->...g", matrix[..., np.indices(orders.shape)[1], orders], signs
+        )
+        return linalg.einsum("...g,gh->...h", overlaps, self._independent[1].astype(signs.dtype))
+
+    def embed(self, a: Array) -> Array:
+        orders, signs = self._entries(a)
+        zeros = jnp.zeros((*a.shape[:-1], self.dim, self.dim), a.dtype)
+        terms = linalg.einsum("...g,ga->...ga", a, signs)
+        return zeros.at[..., np.indices(orders.shape)[1], orders].add(terms)
+
+    def irreducible_blocks(self, a: ArrayLike) -> list[Inexact[Array, "... p p"]]:
+        """The element in each of the group's irreducible real representations that occur.
+
+        In a fixed orthonormal basis, its matrix is block diagonal with copies of these.
+        """
+        a = self._coordinates(a)
+        flat = a.reshape(-1, 1, a.shape[-1])
+        weights = jnp.zeros((len(flat), 1, len(self._group.elements)), a.dtype)
+        stacks = self._group.blocks_of(weights.at[..., self._independent[0]].set(flat))
+        return [
+            x[:, :, 0].reshape(*a.shape[:-1], x.shape[1], -1) for stack in stacks for x in stack
+        ]
+
+    def _norm(self, a: Array) -> Array:
+        return jnp.stack([linalg.operator_norm(x) for x in self.irreducible_blocks(a)]).max(axis=0)
+
+    def _entries(self, like: Array) -> tuple[np.ndarray, np.ndarray]:
+        orders, signs = self._group.elements[self._independent[0]].swapaxes(0, 1)
+        return orders, signs.astype(np.finfo(like.dtype).dtype)
+
+    @property
+    def _group(self) -> Permuting:
+        return Permuting(self.generators, self.signs, (self.dim,))
+
+    @property
+    def _independent(self) -> tuple[np.ndarray, np.ndarray]:
+        return independent_elements(self.generators, self.signs)
+
+
+class Rectangular(Algebra):
+    """The `rows×columns` matrices, for a layer with such outputs. The coordinates are the matrix.
+
+    They are no algebra, but a module: a kernel's `rows×rows` values multiply them from the left,
+    and their inner products are `columns×columns`.
+    """
+
+    columns: int = eqx.field(static=True)
+
+    def __init__(self, rows: int, columns: int, dtype: Any = float) -> None:
+        super().__init__(rows, dtype)
+        self.columns = require_count(columns, "columns")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.dim, self.columns)
+
+    project, embed = Full.project, Full.embed
+
+    def _of_all_matrices(self) -> Algebra:
+        return self
+
+    def mul(self, a: ArrayLike, b: ArrayLike) -> Array:
+        """The product of any matrices that have one, such as an adjoint and an element."""
+        return self._mul(as_inexact(a), as_inexact(b))
+
+    def _mul(self, a: Array, b: Array) -> Array:
+        return linalg.einsum("...ab,...bc->...ac", a, b)
+
+    @property
+    def _matrix_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return self.shape, (self.dim, self.dim)
 
 
 def _join(runs: list[Array]) -> Array:

@@ -210,8 +210,12 @@ def require_distinct_when_cast(values: np.ndarray, name: str) -> None:
             )
 
 
-def require_sample_shape(X: Any, shape: tuple[int, ...], name: str = "X") -> Any:
-    """`X` with samples of `shape`. Scalars and vectors of length 1 pass for each other."""
+def require_sample_shape(X: Any, shape: tuple[int | None, ...], name: str = "X") -> Any:
+    """`X` with samples of `shape`, where None is any length. Scalars and vectors of length 1 pass
+    for each other.
+    """
+    if len(shape) == X.ndim - 1:
+        shape = tuple(n if x is None else x for x, n in zip(shape, X.shape[1:], strict=True))
     if X.shape[1:] != shape and {X.shape[1:], shape} != {(), (1,)}:
         hint = f" For one sample, pass {name}[None]." if X.shape == shape else ""
         raise ValueError(

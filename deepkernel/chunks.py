@@ -19,7 +19,10 @@ Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that 
 
 
 def predict(
-    function: Function, X: Any, shape: tuple[int, ...] | None = None, mesh: Mesh | None = None
+    function: Function,
+    X: Any,
+    shape: tuple[int | None, ...] | None = None,
+    mesh: Mesh | None = None,
 ) -> Shaped[Array, "n ..."]:
     """`function` of a user's samples of `shape`, in chunks that are split over `mesh`."""
     X = checks.checked_samples(X, "X")
@@ -87,7 +90,7 @@ def in_chunks(function: Function, X: Any, size: int) -> Any:
         try:
             return start, function(X[start : start + size])
         except NotFinite as error:
-            raise NotFinite(start + error.args[0]) from None
+            raise NotFinite(start + error.args[0], *error.args[1:]) from None
 
     # Each chunk is launched before the one before it is fetched, so the device does not idle.
     launched, wholes = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [(0, ())]), None
@@ -103,11 +106,12 @@ def in_chunks(function: Function, X: Any, size: int) -> Any:
 
 
 class NotFinite(checks.NumericalError):
-    """Its one argument is the row."""
+    """Its arguments are the row, and any further remedies."""
 
     def __str__(self) -> str:
-        return (
+        advice = (
             f"The prediction for row {self.args[0]} is not finite. Check that the row is on the "
             "training data's scale, that the model's parameters are finite, and that its kernels "
             "are positive definite."
         )
+        return " ".join([advice, *self.args[1:]])

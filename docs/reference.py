@@ -5,8 +5,17 @@ import importlib
 import inspect
 import re
 
-MODULES = ["", ".estimators", ".kernels", ".algebras", ".layers", ".losses", ".regularizers"]
-MODULES += [".training", ".gp", ".rkhm", ".linalg", ".bounds", ".datasets"]
+MODULES = ["", ".estimators", ".kernels", ".algebras", ".symmetries", ".layers", ".heads"]
+MODULES += [
+    ".losses",
+    ".regularizers",
+    ".training",
+    ".gp",
+    ".rkhm",
+    ".linalg",
+    ".bounds",
+    ".datasets",
+]
 
 
 def signature(function):

@@ -3,10 +3,11 @@
 from .dataset import Dataset, digits, split
 from .files import read_array, read_table, write_predictions
 from .mnist_files import download_mnist, mnist, mnist_5k, mnist_from_folder
-from .synthetic import noisy_squares, squared_projections
+from .synthetic import burgers, noisy_squares, squared_projections
 
 __all__ = [
     "Dataset",
+    "burgers",
     "digits",
     "download_mnist",
     "mnist",

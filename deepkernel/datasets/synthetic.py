@@ -1,8 +1,11 @@
-"""The paper's synthetic problems. Only their training rows carry noise."""
+"""Synthetic problems. In the paper's two, only the training rows carry noise."""
 
 import numpy as np
 
 from .dataset import Dataset
+
+_FINE, _MODES, _STEPS = 256, 32, 500
+_VISCOSITY, _DURATION = 0.01, 0.5
 
 
 def squared_projections(
@@ -28,4 +31,32 @@ def noisy_squares(
     X = 0.1 * rng.normal(size=(train + test, dim))
     y = X**2
     y[:train] += noise * rng.normal(size=(train, dim))
+    return Dataset(X[:train], y[:train], X[train:], y[train:], is_classification=False)
+
+
+def burgers(train: int = 100, test: int = 200, points: int = 64, *, seed: int) -> Dataset:
+    """Periodic fields at the times 0 and 0.5 of `u_t + u u_x = 0.01 u_xx` on the unit circle.
+
+    The start's Fourier coefficient at `k = 2πj`, for `0 < j < 32`, is complex normal with the
+    deviation `25/(k² + 25)`. `points` divides 256, and a seed gives the same fields on each grid.
+    """
+    if points < 1 or _FINE % points:
+        raise ValueError(f"points must divide {_FINE}; got {points}.")
+    j = np.arange(_FINE // 2 + 1)
+    k, step = 2 * np.pi * j, _DURATION / _STEPS
+    normals = np.random.default_rng(seed).normal(size=(train + test, len(j), 2)) @ [1, 1j]
+    start = _FINE * normals / np.sqrt(2) * 25 / (k**2 + 25) * ((j > 0) & (j < _MODES))
+    decay, slope = np.exp(-_VISCOSITY * k**2 * step / 2), -0.5j * step * k * (3 * j < _FINE)
+
+    def advection(u: np.ndarray) -> np.ndarray:
+        return slope * np.fft.rfft(np.fft.irfft(u) ** 2)
+
+    u = start
+    for _ in range(_STEPS):  # Runge–Kutta, with the diffusion taken exactly
+        a = advection(u)
+        b = advection(decay * (u + a / 2))
+        c = advection(decay * u + b / 2)
+        d = advection(decay * (decay * u + c))
+        u = decay**2 * (u + a / 6) + decay * (b + c) / 3 + d / 6
+    X, y = (np.fft.irfft(field)[:, :: _FINE // points] for field in (start, u))
     return Dataset(X[:train], y[:train], X[train:], y[train:], is_classification=False)

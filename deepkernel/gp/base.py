@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NoReturn, Self
 from jaxtyping import Array
 
 from .. import losses
-from ..checks import as_samples, require_type
+from ..checks import as_samples, on_host, require_type
 from ..kernels.common import AbstractKernel
 from ..programs import Program
 from ..protocol import Model
@@ -26,7 +26,9 @@ class ClosedFormModel(Model):
     @classmethod
     def from_data(cls, X: Any, kernel: Any, **options: Any) -> Self:
         """Set each lengthscale that was left out from `X`. `options` go to the constructor."""
-        return cls(Program(_adapted)(checked_kernel(kernel), as_samples(X, "X")), **options)
+        X, kernel = as_samples(X, "X"), checked_kernel(kernel)
+        kernel = kernel if (known := on_host(X)) is None else kernel._informed_by(known)
+        return cls(Program(_adapted)(kernel, X), **options)
 
     @abc.abstractmethod
     def condition(self, X: Any, y: Any) -> Any: ...

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact, PRNGKeyArray
 
-from .. import linalg
 from .precision import is_negligible
 
 _MOST_JITTER = 0.03  # of the draws' variance
@@ -19,22 +18,25 @@ _FLOAT32_ULPS = float(np.finfo(np.float32).eps) / float(np.finfo(np.float64).eps
 
 
 def gaussian_draws(
-    mean: Inexact[Array, "N columns"],
-    covariance: Inexact[Array, "N N"],
+    mean: Inexact[Array, "n ..."],
+    covariance: Any,
     prior_variance: Array,
     count: int,
     key: PRNGKeyArray,
     dtype: Any,
-) -> Inexact[Array, "count N columns"]:
+) -> Inexact[Array, "count n ..."]:
     """The covariance is only as accurate as the prior's. NaN if that is not enough.
 
-    The key gives the standard normals that it would in the real `dtype`.
+    Its pieces are `Dense`. The key gives the standard normals that it would in the real `dtype`.
     """
-    dtype = jnp.result_type(dtype, 1j) if jnp.iscomplexobj(covariance) else dtype
-    normals = jax.random.normal(key, (count, *mean.shape), dtype)
-    scale = jnp.where(prior_variance > 0, prior_variance, jnp.finfo(covariance.dtype).tiny ** 0.5)
+    (n, _, d), variances = covariance.shape, covariance.diagonal()
+    dtype = jnp.result_type(dtype, 1j) if jnp.iscomplexobj(variances) else dtype
+    normals = jax.random.normal(key, (count, n * d, mean.size // (n * d)), dtype)
+    scale = jnp.where(prior_variance > 0, prior_variance, jnp.finfo(variances.dtype).tiny ** 0.5)
     # A posterior that was factored in float32 may need more.
-    system: Any = linalg.Dense(covariance)._factor(scale=scale, headroom=_FLOAT32_ULPS)
-    is_slight = system.noise <= _MOST_JITTER * jnp.diagonal(covariance).real.mean()
-    draws = mean[None] + linalg.einsum("il,slk->sik", system.factor, normals)
-    return draws * jnp.where(is_slight | is_negligible(system.noise, mean), 1, jnp.nan)
+    system = covariance._factor(scale=scale, headroom=_FLOAT32_ULPS)
+    is_slight = system.noise <= _MOST_JITTER * variances.real.mean()
+    columns = normals.swapaxes(0, 1).reshape(n, d, -1).astype(variances.dtype)
+    deviations = system._colored(columns).reshape(n * d, count, -1).swapaxes(0, 1)
+    is_right = is_slight | is_negligible(system.noise, mean.reshape(n * d, -1))
+    return (mean[None] + deviations.reshape(count, *mean.shape)) * jnp.where(is_right, 1, jnp.nan)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from ..linalg import System, squared_modulus
+from ..linalg import Gram, System, squared_modulus
 from ..linalg.memory import require_memory
 from .posterior import Posterior
 
@@ -25,13 +25,9 @@ class Inference(eqx.Module):
     system: System
     weights: Inexact[Array, "..."]  # the solution of that system
 
-    def __init__(self, kernel: Any, X: Array, y: Array, size: int) -> None:
-        if size > 1 and y.shape[1:2] != (size,):
-            raise ValueError(
-                f"This kernel's values are {size}×{size}, so y must have shape (n, {size}) or "
-                f"(n, {size}, k); got {y.shape}."
-            )
-        self.kernel, self.X, self.y, self.size = kernel, X, y, size
+    def __init__(self, kernel: Any, X: Array, y: Array, gram: Gram) -> None:
+        gram.require_targets(y.shape)
+        self.kernel, self.X, self.y, self.size = kernel, X, y, gram.shape[2]
 
     @abc.abstractmethod
     def posterior(self) -> Posterior: ...
@@ -51,39 +47,41 @@ class Inference(eqx.Module):
         return squared_modulus(self.leave_one_out_residuals()).mean()
 
     @abc.abstractmethod
-    def _energy(self) -> Float[Array, ""]:
-        """`y* S⁻¹ y + log det S`, summed over the columns of `y`."""
+    def _misfit(self) -> Float[Array, ""]:
+        """`y* S⁻¹ y`, summed over the columns of `y`."""
+
+    @abc.abstractmethod
+    def _complexity(self) -> Float[Array, ""]:
+        """`log det S`, which each column of `y` pays."""
 
     def log_marginal_likelihood(self) -> Float[Array, ""]:
+        energy = self._misfit() + self._columns * self._complexity()
         if jnp.iscomplexobj(self.weights):  # a circular complex Gaussian
-            return -self._energy() - self.y.size * jnp.log(jnp.pi)
-        return -(self._energy() + self.y.size * jnp.log(2 * jnp.pi)) / 2
+            return -energy - self.y.size * jnp.log(jnp.pi)
+        return -(energy + self.y.size * jnp.log(2 * jnp.pi)) / 2
 
     @property
     def _columns(self) -> int:
         return self.y[0].size // self.size
 
-    def _solve_blocks(self, blocks: Array, values: Array) -> Array:
-        values = values.reshape(len(blocks), self.size, -1)
-        solved = values / blocks if self.size == 1 else jnp.linalg.solve(blocks, values)
-        return solved.reshape(-1, *self.y.shape[1:])
+    def _as_columns(self, values: Array) -> Inexact[Array, "n d k"]:
+        return values.reshape(-1, self.size, self._columns)
 
 
 class Exact(Inference):
     def __init__(self, kernel: Any, X: Array, y: Array, noise: Array, copies: int) -> None:
         gram = kernel._between(X)
-        super().__init__(kernel, X, y, gram.shape[2])
+        super().__init__(kernel, X, y, gram)
         remedy = "Use the sparse form: pass centers=, or num_centers= to from_data."
         require_memory(gram.factor_rows, X.dtype, copies, remedy)
         self.system = gram._factor(noise)
-        self.weights = self.system.solve(y)
+        self.weights = self.system._solve(self._as_columns(y)).reshape(y.shape)
 
     def posterior(self) -> Posterior:
         return Posterior(self.kernel, self.X, self.weights, self.system.noise, self.system)
 
     def leave_one_out_residuals(self) -> Array:
-        blocks = self.system.inverse_blocks()
-        return self._solve_blocks(blocks, self.weights)
+        return self.system._left_out(self._as_columns(self.weights)).reshape(self.y.shape)
 
     def fit_sensitivity(self, added: Array) -> Array:
         return squared_modulus(added * self.weights).mean()
@@ -94,6 +92,8 @@ class Exact(Inference):
         inverse_trace = (probes * self.system.solve(probes)).real.sum() / _PROBES
         return added * (self._columns * inverse_trace + squared_modulus(self.weights).sum())
 
-    def _energy(self) -> Array:
-        fit = (self.y.conj() * self.weights).sum().real
-        return fit + self._columns * self.system.log_determinant()
+    def _misfit(self) -> Array:
+        return (self.y.conj() * self.weights).sum().real
+
+    def _complexity(self) -> Array:
+        return self.system.log_determinant()

@@ -1,7 +1,9 @@
 """A kernel model conditioned on data."""
 
+import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
@@ -12,13 +14,13 @@ from .. import checks, chunks, linalg, losses
 from ..kernels import Kernel
 from ..linalg.float64 import rounded
 from ..linalg.memory import require_memory
-from ..parameters import compiled
 from ..rkhm import Expansion, Measure
 from .base import SOLVE_COPIES
 from .draws import gaussian_draws
-from .precision import precisely, recomputed
+from .precision import own_blocks, precisely, recomputed
 
 NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
+_IN_CHUNKS = "mean_and_variance works in chunks."
 _TOO_NARROW = (
     f"{NOT_FINITE} Or the posterior is narrower than float64 resolves beside the prior: center the "
     "targets and lower the kernel's variance, or raise the noise."
@@ -49,9 +51,11 @@ class Posterior(Expansion):
     """
 
     _noise: Float[Array, ""]
-    _system: linalg.System
-    _basis: CenterBasis | None = None
-    _moment: Inexact[Array, "M M"] | None = None  # of the training samples' features in that basis
+    _system: Any
+    # The sparse form's `CenterBasis`, and the moment of the training samples' features in it. For
+    # a Gram operator in blocks, each is a tuple of stacks.
+    _basis: Any = None
+    _moment: Any = None
 
     @property
     def noise_variance(self) -> Float[Array, ""]:
@@ -98,12 +102,11 @@ class Posterior(Expansion):
     def _points(self, X: Any) -> Array:
         return checks.require_sample_shape(checks.with_all_digits(X, "X"), self._centers.shape[1:])
 
-    def _remaining(self, prior: Inexact[Array, "t B B"], X: Any) -> Inexact[Array, "t B B"]:
+    def _remaining(self, prior: Inexact[Array, "t B B"], cross: linalg.Gram) -> Array:
         """The posterior covariance of `t` groups of functionals, each with its `prior` block.
 
-        `X` has their samples, or is their Gram operator against the centers.
+        `cross` is their Gram operator against the centers.
         """
-        cross = X if isinstance(X, linalg.Gram) else self.kernel._between(X, self._centers)
         if self._basis is None:
             return prior - self._system.explained(cross, len(prior))
         form = cross.stored()
@@ -111,9 +114,21 @@ class Posterior(Expansion):
         uncertain = self._noise * form.mixed(self._system._quadratic_forms(features))
         return prior - form.lifted(explained) + uncertain
 
+    def _by_block(self, function: Callable[..., Any], priors: Any, cross: linalg.Gram) -> Any:
+        """`function` of each block's own posterior, its prior and its Gram operator."""
+
+        def one(system: Any, basis: Any, prior: Any, cross: linalg.Gram) -> Any:
+            return function(dataclasses.replace(self, _system=system, _basis=basis), prior, cross)
+
+        return cross.basis.each(one, self._system.pieces, self._basis, priors, cross.pieces)
+
     def _completed(self) -> Self:
         """With the factorization, which files leave out."""
         return recomputed(self, "_system", _system, batch_axes=self._noise.ndim)
+
+
+def rows_for_moments(kernel: Any, centers: Array) -> int:
+    return max(1, linalg.tile_rows(len(centers), for_moments=True) // kernel._pair_cost(centers))
 
 
 def _system(posterior: Posterior) -> linalg.System:
@@ -121,26 +136,47 @@ def _system(posterior: Posterior) -> linalg.System:
     require_memory(gram.factor_rows, posterior._noise.dtype, SOLVE_COPIES, "Use a larger device.")
     if posterior._moment is None:
         return gram._factor(posterior._noise)
-    return gram.stored().holding(posterior._moment)._factor(posterior._noise, scale=0.0)
+
+    def factor(block: linalg.Gram, moment: Array) -> linalg.System:
+        return block.stored().holding(moment)._factor(posterior._noise, scale=0.0)
+
+    return gram.system_of(gram.basis.each(factor, gram.pieces, posterior._moment))
 
 
 def _variance(posterior: Posterior, include_noise: bool, X: Array) -> Array:
-    prior, shape = compiled(posterior.kernel._diag, X), posterior._coefficients.shape[1:]
-    size = prior.shape[-1] if prior.ndim > 1 else 1
-    blocks = posterior._remaining(prior.reshape(len(X), size, size), X)
-    variance = jnp.maximum(jnp.diagonal(blocks, axis1=1, axis2=2).real, 0)
+    rows = rows_for_moments(posterior.kernel, posterior._centers)
+    variance = jnp.maximum(linalg.map_tiles(partial(_diagonal, posterior), rows, X), 0)
     variance += include_noise * posterior._noise
-    return jnp.repeat(variance, math.prod(shape) // size, axis=1).reshape(len(X), *shape)
+    shape = posterior._coefficients.shape[1:]
+    columns = math.prod(shape) // variance.shape[1]
+    return jnp.repeat(variance, columns, axis=1).reshape(len(X), *shape)
+
+
+def _diagonal(posterior: Posterior, X: Array) -> Float[Array, "t d"]:
+    cross = posterior.kernel._between(X, posterior._centers)
+    priors = own_blocks(posterior.kernel, X, lambda gram: gram.dense())
+    return cross.basis.diagonal(posterior._by_block(Posterior._remaining, priors, cross))
 
 
 def _joint_covariance(posterior: Posterior, X: Array, include_noise: bool) -> Array:
     if len(X) == 0:
         return jnp.zeros((0, 0), posterior._coefficients.dtype)
-    prior = posterior.kernel._between(X).dense()
-    require_memory(len(prior), X.dtype, SOLVE_COPIES, "mean_and_variance works in chunks.")
-    covariance = posterior._remaining(prior[None], X)[0]
-    lift = include_noise * posterior._noise - jnp.minimum(jnp.diagonal(covariance).real, 0)
-    return (covariance + linalg.adjoint(covariance)) / 2 + jnp.diag(lift)
+    covariance = _joint(posterior, X, include_noise)
+    require_memory(len(X) * covariance.shape[2], X.dtype, SOLVE_COPIES, _IN_CHUNKS)
+    return covariance.dense()
+
+
+def _joint(posterior: Posterior, X: Array, include_noise: bool) -> linalg.Gram:
+    def remaining(posterior: Posterior, prior: linalg.Gram, cross: linalg.Gram) -> linalg.Gram:
+        require_memory(len(X) * prior.shape[2], X.dtype, SOLVE_COPIES, _IN_CHUNKS)
+        covariance = posterior._remaining(prior.dense()[None], cross)[0]
+        lift = include_noise * posterior._noise - jnp.minimum(jnp.diagonal(covariance).real, 0)
+        covariance = (covariance + linalg.adjoint(covariance)) / 2 + jnp.diag(lift)
+        return linalg.Dense(covariance, prior.shape[2])
+
+    prior, cross = posterior.kernel._between(X), posterior.kernel._between(X, posterior._centers)
+    require_memory(prior.factor_rows, X.dtype, SOLVE_COPIES, _IN_CHUNKS)
+    return prior.of_pieces(posterior._by_block(remaining, prior.pieces, cross))
 
 
 def _draws(
@@ -149,10 +185,10 @@ def _draws(
     if len(X) == 0:
         coefficients = posterior._coefficients
         return jnp.zeros((count, 0, *coefficients.shape[1:]), coefficients.dtype)
-    mean, covariance = posterior._values(X), _joint_covariance(posterior, X, include_noise)
-    scale = posterior.kernel._between(X).diagonal().real.mean()
-    draws = gaussian_draws(mean.reshape(len(covariance), -1), covariance, scale, count, key, dtype)
-    return draws.reshape(count, *mean.shape)
+    mean, covariance = posterior._values(X), _joint(posterior, X, include_noise)
+    return gaussian_draws(
+        mean, covariance, posterior.kernel._between(X).largest_variance, count, key, dtype
+    )
 
 
 def _integral(posterior: Posterior, measure: Measure) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from .. import linalg
 from ..checks import NumericalError, on_host, paired_samples, with_all_digits
+from ..linalg.bases import WHOLE
 from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened, widened
 from ..linalg.jitter import jitter
 from ..parameters import compiled
@@ -96,9 +97,11 @@ def _can_widen(kernel: Any, samples: jax.ShapeDtypeStruct) -> bool:
     return not re.search(r"\b(random_bits|threefry2x32|pure_callback)\b", str(program))
 
 
-def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = None) -> Array:
+def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = None) -> Any:
     """Whether rounding is slight beside the noise, and beside the variance that the data leaves."""
-    size = kernel._between(X[:1]).stored().weight
+    if (form := kernel._between(X[:1])).basis is not WHOLE:
+        return False  # the small blocks would be the large ones' rounding errors
+    size = form.stored().weight
     error = jnp.maximum(
         _expected_error(kernel, X, centers, np.float32),
         size * _measured_error(kernel, X, X if centers is None else centers),
@@ -135,7 +138,7 @@ def least_noise(kernel: Any, X: Array, centers: Array | None) -> Float[Array, ""
 def _expected_error(kernel: Any, X: Array, centers: Array | None, dtype: Any) -> Float[Array, ""]:
     """The norm of the errors in the matrix that is factored."""
     points, eps = X if centers is None else centers, float(np.finfo(dtype).eps)
-    form = kernel._between(X[:1]).stored()
+    form = kernel._between(X[:1]).representative()
     rows, samples = len(points) * form.block, len(X) * form.block
     error = jitter(rows, dtype, 0.0 if centers is None else _CENTER_JITTER * eps)
     if form.split()[1] is not None:
@@ -149,13 +152,25 @@ def _matrix(kernel: Any, X: Array, Z: Array | None = None) -> Array:
 
 
 def variances(kernel: Any, X: Array) -> Float[Array, "n block"]:
-    """The diagonal of the stored form's matrix."""
-    return jax.vmap(lambda x: jnp.diagonal(_matrix(kernel, x[None])).real)(X)
+    """The diagonal of the stored form's matrix, or a bound on those of its blocks."""
+    forms = jax.vmap(lambda x: kernel._between(x[None]).representative().matrix)(X)
+    return jnp.diagonal(forms, axis1=1, axis2=2).real
 
 
-def center_system(gram: Array) -> Any:
+def own_blocks(kernel: Any, X: Array, function: Callable[[linalg.Gram], Array]) -> Any:
+    """`function` of each sample's operator with itself: for each block, an array of samples."""
+    basis = kernel._between(X[:1]).basis
+
+    def own(x: Array) -> Any:
+        return basis.each(function, kernel._between(x[None]).pieces, at_once=True)
+
+    return jax.vmap(own, out_axes=0 if basis is WHOLE else 1)(X)
+
+
+def center_system(gram: Array, scale: Any = None) -> Any:
     """The centers' Gram matrix with its jitter, and its Cholesky factor."""
-    return linalg.Dense(gram)._factor(wanted=_CENTER_JITTER * float(jnp.finfo(gram.dtype).eps))
+    wanted = _CENTER_JITTER * float(jnp.finfo(gram.dtype).eps)
+    return linalg.Dense(gram)._factor(wanted=wanted, scale=scale)
 
 
 def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:

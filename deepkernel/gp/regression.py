@@ -10,7 +10,7 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .. import checks
+from .. import checks, linalg
 from ..checks import as_samples, on_host, require_count, require_sample_shape
 from ..kernels import Kernel
 from ..linalg.memory import require_memory
@@ -232,13 +232,16 @@ def _least_noise(model: Regressor, X: Array) -> Array:
 
 def _prior_draws(kernel: Any, X: Array, count: int, key: PRNGKeyArray, dtype: Any) -> Array:
     gram = paramax.unwrap(kernel)._reduced()._between(X)
-    size = gram.shape[2]
-    shape = (count, len(X), size) if size > 1 else (count, len(X))
     if len(X) == 0:
-        return jnp.zeros(shape, X.dtype)
-    require_memory(len(X) * size, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
-    mean, scale = jnp.zeros((len(X) * size, 1)), gram.diagonal().real.mean()
-    return gaussian_draws(mean, gram.dense(), scale, count, key, dtype).reshape(shape)
+        return jnp.zeros((count, 0, *gram.value_shape), X.dtype)
+    covariance = gram.of_pieces(gram.basis.each(_dense, gram.pieces, at_once=True))
+    require_memory(covariance.factor_rows, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
+    mean, scale = jnp.zeros((len(X), *gram.value_shape)), gram.largest_variance
+    return gaussian_draws(mean, covariance, scale, count, key, dtype)
+
+
+def _dense(gram: linalg.Gram) -> linalg.Dense:
+    return linalg.Dense(gram.dense(), gram.shape[2])
 
 
 def _iterate(tolerance: float, max_passes: int, model: Regressor, X: Array, y: Array) -> Expansion:

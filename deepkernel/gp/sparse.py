@@ -1,7 +1,10 @@
 """Conditioning through centers, in memory that does not grow with the samples."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import paramax
@@ -9,11 +12,14 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..linalg import adjoint, einsum, matmul
+from ..linalg.bases import WHOLE
+from ..linalg.basics import eigenpairs
 from ..linalg.derivatives import custom_jvp
 from ..linalg.memory import require_memory
+from ..linalg.systems import solve_blocks
 from .inference import Inference
-from .posterior import CenterBasis, Posterior
-from .precision import center_system, variances
+from .posterior import CenterBasis, Posterior, rows_for_moments
+from .precision import center_system, own_blocks
 
 _PILOT_ROWS = 4096
 
@@ -27,85 +33,158 @@ class Sparse(Inference):
     """
 
     centers: Inexact[Array, "m ..."]
-    gram: linalg.Dense  # of the centers
-    basis: CenterBasis
-    moment: Inexact[Array, "M M"]  # VV*
-    misfit: Float[Array, ""]  # the ridge objective at `weights`
-    unexplained: Float[Array, ""]  # tr(G − V*V)
+    basis: Any = eqx.field(static=True)  # of the outputs. Each of its blocks is fitted on its own.
+    fits: Any
 
     def __init__(
         self, kernel: Any, X: Array, y: Array, noise: Array, copies: int, Z: Array
     ) -> None:
-        self.gram = gram = kernel._between(Z).stored()
-        super().__init__(kernel, X, y, gram.shape[2])
+        super().__init__(kernel, X, y, gram := kernel._between(Z))
         require_memory(gram.factor_rows, X.dtype, copies, "Use fewer centers.")
-        self.centers, system = Z, center_system(gram.matrix)
-        rotation, pilot = _pilot(kernel, X, y, noise, Z, system.factor)
-        self.basis = CenterBasis(system.factor, rotation)
-        axes = _fixed_axes(system, rotation)
+        self.centers, self.basis = Z, (basis := gram.basis)
+        rows = max(_PILOT_ROWS // kernel._pair_cost(X), min(_PILOT_ROWS, 2 * len(Z)))
+        stride, scale = -(-len(X) // rows), None if basis is WHOLE else gram.largest_variance
+        fixed = paramax.unwrap(paramax.non_trainable((kernel, X[::stride], y[::stride], Z, noise)))
+        few = fixed[0]._between(fixed[1], fixed[3]).pieces, self._split(fixed[2])
+        pilots = basis.each(partial(_Pilot.of, fixed[4] / stride, scale), gram.pieces, *few)
 
-        def moments(X: Array, y: Array) -> tuple[Array, ...]:
-            cross, features, explained = self._features(X)
-            residuals = gram.stacked(y) - self._fitted(features, pilot)
-            explained = jax.lax.stop_gradient(jnp.trace(explained, axis1=1, axis2=2).real)
-            own = variances(kernel, X).sum(axis=1)
-            return (
-                matmul(features, adjoint(features)),
-                einsum("il,lpk->ipk", features, residuals),
-                linalg.squared_modulus(residuals).sum(),
-                (own - explained).sum() - _change_in_explained(*axes, cross),
-            )
+        def moments(X: Array, y: Array) -> Any:
+            own = own_blocks(kernel, X, lambda gram: jnp.trace(gram.stored().matrix).real)
+            cross = kernel._between(X, Z).pieces
+            return basis.each(_Pilot.moments, pilots, cross, own, self._split(y))
 
-        sums = linalg.sum_tiles(moments, linalg.tile_rows(len(Z), for_moments=True), X, y)
-        self.moment, correlation, squares, self.unexplained = sums
-        # Cholesky's errors follow each diagonal entry's own size.
-        scale = jnp.diagonal(system.matrix).real.mean()
-        self.system = gram.holding(self.moment)._factor(noise, scale=scale)
-        slope = correlation - self.system.noise * pilot
-        step = self.system._solve_stacked(slope)
-        self.weights = pilot + step
-        penalty = self.system.noise * self._inner(pilot, pilot)
-        self.misfit = squares + penalty - self._inner(slope, step)
+        sums = linalg.sum_tiles(moments, self._tile_rows, X, y)
+        self.fits = basis.each(lambda pilot, sums: pilot.fit(noise, *sums), pilots, sums)
+        self.system = gram.system_of(self._each(lambda fit: fit.system))
+        self.weights = self._joined(basis.each(_Fit.coefficients, self.fits))
 
     def posterior(self) -> Posterior:
-        c = self.basis.coefficients(self.weights).reshape(len(self.centers), *self.y.shape[1:])
+        sparse = self._each(lambda fit: fit.basis), self._each(lambda fit: fit.moment)
         noise, system = self.system.noise, self.system
-        return Posterior(self.kernel, self.centers, c, noise, system, self.basis, self.moment)
+        return Posterior(self.kernel, self.centers, self.weights, noise, system, *sparse)
 
     def leave_one_out_residuals(self) -> Array:
         def residuals(X: Array, y: Array) -> Array:
-            features = self._features(X)[1]
-            by_sample = features.reshape(len(features), len(X), -1)
-            leverage = self.gram.mixed(self.system._quadratic_forms(by_sample))
-            errors = self.gram.stacked(y) - self._fitted(features, self.weights)
-            return self._solve_blocks(jnp.eye(self.size)[None] - leverage, errors)
+            cross = self.kernel._between(X, self.centers).pieces
+            return self._joined(self.basis.each(_Fit.left_out, self.fits, cross, self._split(y)))
 
-        size = linalg.tile_rows(len(self.centers), for_moments=True)
-        return linalg.map_tiles(residuals, size, self.X, self.y)
+        return linalg.map_tiles(residuals, self._tile_rows, self.X, self.y)
 
     def fit_sensitivity(self, added: Array) -> Array:
-        return added * self._inner(self.weights, self.weights) / self.y.size
+        squares = self._each(lambda fit: fit.inner(fit.weights, fit.weights))
+        return added * self.basis.total(squares, by_copy=False) / self.y.size
 
     def likelihood_sensitivity(self, added: Array) -> Array:
         return added / self.system.noise * self.y.size
 
-    def _features(self, X: Array) -> tuple[Array, Inexact[Array, "M N"], Inexact[Array, "n b b"]]:
+    def _misfit(self) -> Array:
+        misfits = self._each(lambda fit: fit.misfit / fit.system.noise)
+        return self.basis.total(misfits, by_copy=False)
+
+    def _complexity(self) -> Array:
+        def complexity(fit: _Fit) -> Array:
+            noise, spare = fit.system.noise, (len(self.X) - len(self.centers)) * fit.gram.shape[2]
+            log_determinant = fit.system.log_determinant() + spare * jnp.log(noise)
+            return log_determinant + fit.unexplained * fit.gram.weight / noise
+
+        return self.basis.total(self.basis.each(complexity, self.fits), by_copy=True)
+
+    @property
+    def _tile_rows(self) -> int:
+        return rows_for_moments(self.kernel, self.centers)
+
+    def _each(self, function: Callable[["_Fit"], Any]) -> Any:
+        return self.basis.each(function, self.fits, at_once=True)
+
+    def _split(self, y: Array) -> Any:
+        return self.basis.split(self._as_columns(y))
+
+    def _joined(self, pieces: Any) -> Array:
+        return self.basis.join(pieces, self._as_columns(self.y)).reshape(-1, *self.y.shape[1:])
+
+
+class _Weights(eqx.Module):
+    """A function in the span of one block's centers."""
+
+    gram: linalg.Dense  # of the centers
+    basis: CenterBasis
+    weights: Inexact[Array, "M p k"]
+
+    def features(self, cross: linalg.Gram) -> tuple[Array, Inexact[Array, "M N"], Array]:
         """`G(Z, X)`, `V`, and the diagonal blocks of `V*V`."""
-        cross = self.kernel._between(X, self.centers).stored().columns(len(X))
-        features, explained = self.basis.features(cross)
-        return cross.reshape(len(cross), -1), features.reshape(len(cross), -1), explained
+        columns = cross.stored().columns(cross.shape[0])
+        features, explained = self.basis.features(columns)
+        return columns.reshape(len(columns), -1), features.reshape(len(columns), -1), explained
 
-    def _fitted(self, features: Array, weights: Array) -> Inexact[Array, "N p k"]:
-        return self.gram.mixed(einsum("il,ipk->lpk", features.conj(), weights))
+    def residuals(self, features: Array, y: Array) -> Inexact[Array, "N p k"]:
+        fitted = self.gram.mixed(einsum("il,ipk->lpk", features.conj(), self.weights))
+        return self.gram.stacked(y) - fitted
 
-    def _inner(self, left: Array, right: Array) -> Array:
+    def inner(self, left: Array, right: Array) -> Array:
         return (left.conj() * self.gram.mixed(right)).sum().real
 
-    def _energy(self) -> Array:
-        noise, spare_rows = self.system.noise, (len(self.X) - len(self.centers)) * self.size
-        log_determinant = self.system.log_determinant() + spare_rows * jnp.log(noise)
-        penalty = self.unexplained * self.gram.weight / noise
-        return self.misfit / noise + self._columns * (log_determinant + penalty)
+
+class _Fit(_Weights):
+    system: linalg.System
+    moment: Inexact[Array, "M M"]  # VV*
+    misfit: Float[Array, ""]  # the ridge objective at `weights`
+    unexplained: Float[Array, ""]  # tr(G − V*V)
+
+    def coefficients(self) -> Inexact[Array, "m d k"]:
+        return self.basis.coefficients(self.weights).reshape(*self.gram.shape[1:], -1)
+
+    def left_out(self, cross: linalg.Gram, y: Inexact[Array, "n d k"]) -> Array:
+        features = self.features(cross)[1]
+        by_sample = features.reshape(len(features), len(y), -1)
+        leverage = self.gram.mixed(self.system._quadratic_forms(by_sample))
+        errors = self.residuals(features, y).reshape(y.shape)
+        return solve_blocks(jnp.eye(y.shape[1])[None] - leverage, errors)
+
+
+class _Pilot(_Weights):
+    """The fit to a few samples, in the principal axes of their features."""
+
+    axes: tuple[Array, Array]
+    scale: Float[Array, ""]
+
+    @classmethod
+    def of(cls, noise: Array, scale: Any, gram: Any, cross: Any, y: Array) -> "_Pilot":
+        """The centers' rounding errors are relative to `scale`, if not to their own diagonal."""
+        gram, cross = gram.stored(), cross.stored()
+        system = center_system(gram.matrix, scale)
+        features = linalg.solve_lower(jax.lax.stop_gradient(system.factor), adjoint(cross.matrix))
+        moment = matmul(features, adjoint(features))
+        rotation = adjoint(eigenpairs(moment)[1])
+        correlation = einsum("il,lpk->ipk", features, cross.stacked(y))
+        weights = cross.holding(moment)._factor(noise)._solve_stacked(correlation)
+        basis, weights = (
+            CenterBasis(system.factor, rotation),
+            einsum("il,lpk->ipk", rotation, weights),
+        )
+        size = jnp.diagonal(system.matrix).real.mean()
+        return cls(gram, basis, weights, _fixed_axes(system, rotation), size)
+
+    def moments(self, cross: linalg.Gram, own: Float[Array, " n"], y: Array) -> tuple[Array, ...]:
+        columns, features, explained = self.features(cross)
+        residuals = self.residuals(features, y)
+        explained = jax.lax.stop_gradient(jnp.trace(explained, axis1=1, axis2=2).real)
+        return (
+            matmul(features, adjoint(features)),
+            einsum("il,lpk->ipk", features, residuals),
+            linalg.squared_modulus(residuals).sum(),
+            (own - explained).sum() - _change_in_explained(*self.axes, columns),
+        )
+
+    def fit(
+        self, noise: Array, moment: Array, correlation: Array, squares: Array, unexplained: Array
+    ) -> _Fit:
+        # Cholesky's errors follow each diagonal entry's own size.
+        system = self.gram.holding(moment)._factor(noise, scale=self.scale)
+        slope = correlation - system.noise * self.weights
+        step = system._solve_stacked(slope)
+        penalty = system.noise * self.inner(self.weights, self.weights)
+        misfit = squares + penalty - self.inner(slope, step)
+        return _Fit(self.gram, self.basis, self.weights + step, system, moment, misfit, unexplained)
 
 
 def _fixed_axes(system: Any, rotation: Array) -> tuple[Array, Array]:
@@ -134,16 +213,3 @@ def _(primals: tuple[Array, ...], tangents: Any) -> tuple[Array, Array]:
     pairs = zip(primals[1:], tangents[1:], strict=True)
     changes = tuple(jnp.zeros_like(x) if change is None else change for x, change in pairs)
     return _change_in_explained(*primals), jax.jvp(explained, tuple(primals[1:]), changes)[1]
-
-
-def _pilot(*arguments: Any) -> tuple[Inexact[Array, "M M"], Inexact[Array, "M p k"]]:
-    """The principal axes of the features of evenly spaced samples, and their weights on them."""
-    kernel, X, y, noise, centers, factor = paramax.unwrap(paramax.non_trainable(arguments))
-    stride = -(-len(X) // _PILOT_ROWS)
-    cross = kernel._between(X[::stride], centers).stored()
-    features = linalg.solve_lower(factor, adjoint(cross.matrix))
-    moment = matmul(features, adjoint(features))
-    axes = adjoint(jnp.linalg.eigh(moment)[1])
-    correlation = einsum("il,lpk->ipk", features, cross.stacked(y[::stride]))
-    weights = cross.holding(moment)._factor(noise / stride)._solve_stacked(correlation)
-    return axes, einsum("il,lpk->ipk", axes, weights)

@@ -24,12 +24,15 @@ from .stationary import (
     RationalQuadratic,
     Stationary,
 )
+from .symmetric import Equivariant, Invariant
 
 __all__ = [
     "RBF",
     "Composed",
+    "Equivariant",
     "GramKernel",
     "Heat",
+    "Invariant",
     "Kernel",
     "Laplacian",
     "LengthscaleKernel",

@@ -12,7 +12,10 @@ from jaxtyping import Array, Inexact
 
 from .. import linalg
 from ..checks import as_inexact
+from ..groups import Action
 from .common import AbstractKernel, AbstractMultiple, AbstractSum
+
+_ASYMMETRY = 1e-3  # of the largest value, which rounding explains
 
 
 class Kernel(AbstractKernel):
@@ -30,6 +33,18 @@ class Kernel(AbstractKernel):
 
     def _operator(self, X: Array, Z: Array | None) -> linalg.Gram:
         return linalg.Dense(self._gram(X, Z))
+
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Inexact[Array, "n m G"]:
+        """`k(x, ρ(g) z)` for each element. NaN unless moving both samples leaves it unchanged."""
+        probes = jax.lax.stop_gradient(jnp.concatenate([X[:1], Z[:2]]))
+        moved = jnp.stack([probes, *(action.moved(g, probes) for g in action.generating)])
+        grams = jax.lax.stop_gradient(jax.vmap(self._gram)(moved, moved))
+        is_invariant = jnp.abs(grams - grams[:1]).max() <= _ASYMMETRY * jnp.abs(grams).max()
+        return action.over_elements(self._gram, X, Z) * jnp.where(is_invariant, 1, jnp.nan)
+
+    def _per_coordinate(self) -> list[tuple[str, Array]]:
+        """The parameters that have a value for each coordinate of this kernel's own inputs."""
+        return []
 
     def __add__(self, other: Any) -> Any:
         return Sum(self, other) if isinstance(other, Kernel) else NotImplemented
@@ -59,13 +74,22 @@ class GramKernel(Kernel):
         return self._gram(jnp.asarray(x)[None], jnp.asarray(y)[None])[0, 0]
 
 
-class Sum(AbstractSum, GramKernel):
+class _OnSameInputs(GramKernel):
+    def _per_coordinate(self) -> list[tuple[str, Array]]:
+        parts: list[Any] = self._parts()
+        return [parameter for part in parts for parameter in part._per_coordinate()]
+
+
+class Sum(AbstractSum, _OnSameInputs):
     """`left(x, y) + right(x, y)`."""
 
     _gram = AbstractKernel._dense
 
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
+        return self.left._over_group(action, X, Z) + self.right._over_group(action, X, Z)
 
-class Scaled(AbstractMultiple, GramKernel, init=False):
+
+class Scaled(AbstractMultiple, _OnSameInputs, init=False):
     """`scale·kernel(x, y)`."""
 
     _gram = AbstractKernel._dense
@@ -73,8 +97,11 @@ class Scaled(AbstractMultiple, GramKernel, init=False):
     def __check_init__(self) -> None:
         require_scalar_kernel(self.kernel)
 
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
+        return self.scale * self.kernel._over_group(action, X, Z)
 
-class Product(GramKernel):
+
+class Product(_OnSameInputs):
     """`left(x, y)·right(x, y)`."""
 
     left: Kernel
@@ -82,6 +109,9 @@ class Product(GramKernel):
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         return self.left._gram(X, Z) * self.right._gram(X, Z)
+
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
+        return self.left._over_group(action, X, Z) * self.right._over_group(action, X, Z)
 
 
 class Composed(GramKernel):

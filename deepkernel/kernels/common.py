@@ -111,7 +111,23 @@ class AbstractKernel(Extensible):
             raise ValueError(
                 f"{count} centers need as many rows of coefficients; got {coefficients.shape}."
             )
-        return tiled_product(lambda X, Z, c: self._formed(X, Z).apply(c), X, Z, coefficients)
+        cost = self._pair_cost(X)
+        return tiled_product(lambda X, Z, c: self._formed(X, Z).apply(c), X, Z, coefficients, cost)
+
+    def _pair_cost(self, X: Array) -> int:
+        """How many numbers one pair of such samples takes in this kernel's operator."""
+        return 1
+
+    def _informed_by(self, X: np.ndarray) -> Self:
+        """With what only the samples' values tell, and a compiled program must know."""
+        return self
+
+    def _parts(self) -> list["AbstractKernel"]:
+        """The kernels directly inside this one."""
+        leaves = jax.tree.leaves(
+            self, is_leaf=lambda x: isinstance(x, AbstractKernel) and x is not self
+        )
+        return [leaf for leaf in leaves if isinstance(leaf, AbstractKernel)]
 
     def _stacks(self, rows: int, Z: Array) -> bool:
         """Whether the Gram matrix of the centers `Z` is best cut from that of so many rows."""
@@ -134,10 +150,7 @@ class AbstractKernel(Extensible):
         return values
 
     def _overflow_remedy(self) -> str:
-        parts = jax.tree.leaves(
-            self, is_leaf=lambda x: isinstance(x, AbstractKernel) and x is not self
-        )
-        remedies = [part._overflow_remedy() for part in parts if isinstance(part, AbstractKernel)]
+        remedies = [part._overflow_remedy() for part in self._parts()]
         return " ".join(dict.fromkeys(remedies)) or "Rescale the inputs, or check its parameters."
 
 
@@ -147,6 +160,9 @@ class AbstractSum(AbstractKernel):
 
     def _operator(self, X: Array, Z: Array | None) -> Gram:
         return combination(*(term._operator(X, Z) for term in self._terms()))
+
+    def _pair_cost(self, X: Array) -> int:
+        return max(self.left._pair_cost(X), self.right._pair_cost(X))
 
     def _terms(self) -> tuple[AbstractKernel, ...]:
         return self.left, self.right
@@ -162,6 +178,9 @@ class AbstractMultiple(AbstractKernel):
 
     def _operator(self, X: Array, Z: Array | None) -> Gram:
         return combination(self.kernel._operator(X, Z), scale=self.scale)
+
+    def _pair_cost(self, X: Array) -> int:
+        return self.kernel._pair_cost(X)
 
 
 def alike(X: Array, Z: Array | None) -> tuple[Array, Array | None]:

@@ -1,14 +1,17 @@
 """Kernels with a lengthscale, and how it is set from data."""
 
 import abc
+import dataclasses
 import math
 from typing import Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
 
+from ..groups import Action
 from ..linalg.basics import scaled
 from ..parameters import Positive, Unset, positive, positive_scalar, replace, value_of
 from . import distances
@@ -47,6 +50,17 @@ class LengthscaleKernel(GramKernel):
         lengthscale = per_coordinate(self.lengthscale, X.shape[1:], "lengthscale")
         correlation = self._correlation(_flat(X), None if Z is None else _flat(Z), lengthscale)
         return scaled(correlation, self.variance)
+
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
+        return GramKernel._over_group(self._tied(action), action, X, Z)
+
+    def _tied(self, action: Action) -> Self:
+        """Each orbit gets one value, and so one gradient, whatever an optimizer has done."""
+        return jax.tree.map(lambda x: action.tied(x) if jnp.size(x) > 1 else x, self)
+
+    def _per_coordinate(self) -> list[tuple[str, Array]]:
+        fields = [(f.name.lstrip("_"), getattr(self, f.name)) for f in dataclasses.fields(self)]
+        return [(name, x) for name, x in paramax.unwrap(fields) if eqx.is_array(x) and x.size > 1]
 
     def adapted_to(self, X: Array) -> Self:
         if not isinstance(self._lengthscale, Unset):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .. import devices, linalg
+from ..groups import Action
 from ..parameters import Positive, positive, positive_scalar, value_of
 from . import distances, matern
 from .lengthscale import LengthscaleKernel, per_coordinate
@@ -30,11 +31,21 @@ class Stationary(LengthscaleKernel, init=False):
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return self._profile(self._separation(X, Z, lengthscale))
 
+    def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
+        if not self._inherits(*_FORM, "_separation"):
+            return super()._over_group(action, X, Z)
+        lengthscale = per_coordinate(self._tied(action).lengthscale, X.shape[1:], "lengthscale")
+        squared = action.squared_distances(X, Z, lengthscale, distances.squared)
+        profile = self._profile(jax.lax.collapse(squared, 1)).reshape(squared.shape)
+        return self.variance * profile
+
+    def _inherits(self, *names: str) -> bool:
+        return all(getattr(type(self), name) is getattr(Stationary, name) for name in names)
+
     def _stacks(self, rows: int, Z: Array) -> bool:
-        is_plain = all(getattr(type(self), name) is getattr(Stationary, name) for name in _FORM)
         is_whole = devices.device_count() == 1 and rows <= linalg.tile_rows(len(Z))
         # Only differences make a part of a matrix as accurate as a factor needs it.
-        return is_plain and is_whole and distances.is_by_differences(rows * Z.size)
+        return self._inherits(*_FORM) and is_whole and distances.is_by_differences(rows * Z.size)
 
 
 class RBF(Stationary, init=False):

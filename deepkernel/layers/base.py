@@ -1,7 +1,7 @@
 """What a deep chain asks of its links."""
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -25,6 +25,8 @@ class Layer(eqx.Module):
 
     A chain calls its methods with constrained and frozen fields as arrays.
     """
+
+    _is_bounded: ClassVar[bool] = True  # whether the generalization bound covers it
 
     @property
     @abc.abstractmethod
@@ -52,6 +54,11 @@ class Layer(eqx.Module):
 
     def __call__(self, x: Any) -> Inexact[Array, "..."]:
         return self.apply([x])[0]
+
+    @property
+    def _free_axes(self) -> int:
+        """How many leading axes of a sample may have any length."""
+        return 0
 
     def _stage(self, pushed: Array | None) -> Stage:
         if pushed is None:

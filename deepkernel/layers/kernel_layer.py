@@ -9,7 +9,7 @@ import paramax
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
-from ..algebras import Algebra, Diagonal, Full
+from ..algebras import Algebra, Diagonal
 from ..checks import as_samples, is_traced, require_choice, require_finite, require_sample_shape
 from ..kernels.matrix import Action, MatrixKernel
 from ..parameters import Extensible, compiled, value_of
@@ -155,15 +155,19 @@ class KernelLayer(Layer, Extensible):
         """`Σ_i c_i* values[i]`, in the output algebra's coordinates."""
         algebra, c = self.output_algebra, self._weights
         c = c if algebra is self.algebra else self.algebra.embed(c)
-        return algebra.mul(algebra.adjoint(c), values).sum(axis=0)
+        return algebra._mul(algebra._adjoint(c), values).sum(axis=0)
+
+    def _inner_with(self, values: Array) -> Array:
+        """The same, as a matrix."""
+        return self.output_algebra.embed(self._paired_with(values))
 
     def _squared_norm(self, kind: str, gram: linalg.Gram | None) -> Array:
         inner, algebra = self._paired_with(self._at_centers(gram)), self.output_algebra
-        return algebra.norm(inner) if kind == "operator" else jnp.trace(algebra.embed(inner)).real
+        return algebra._norm(inner) if kind == "operator" else jnp.trace(algebra.embed(inner)).real
 
 
 def output_algebra(kernel: MatrixKernel, algebra: Algebra) -> Algebra:
-    return algebra if kernel._action(algebra) else Full(algebra.dim, algebra.dtype)
+    return algebra if kernel._action(algebra) else algebra._of_all_matrices()
 
 
 def checked_apply(layer: Layer, X: Any) -> Array:
@@ -182,4 +186,4 @@ def _squared_norm(layer: Layer, kind: str) -> Array:
 def _inner(left: KernelLayer, right: KernelLayer | None) -> Array:
     f, _, gram = left._stage(None)
     values = f._at_centers(gram) if right is None else right._stage(None).link._values(f._centers)
-    return f.output_algebra.embed(f._paired_with(values))
+    return f._inner_with(values)

@@ -1,30 +1,26 @@
 """Convolutional layers: one kernel expansion applied to every patch of an image."""
 
-import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Inexact, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from ..algebras import Diagonal
 from ..checks import require_count
 from ..kernels import PatchMean, Separable
-from ..kernels.base import require_scalar_kernel
-from .base import Layer, Spec, Stage
-from .kernel_layer import KernelLayer, checked_apply
+from .base import Spec
+from .pointwise import PointwiseLayer, pointwise_spec
 from .spec import Initializer, LayerSpec
 
 
-class PatchLayer(Layer):
+class PatchLayer(PointwiseLayer):
     """`f(x)_p = expansion(patch_p x)`, then the mean over each `pool×pool` window.
 
     Images `(H, W)` or `(H, W, channels)` become `(H', W', channels')`. Shifting the image by
     `stride·pool` pixels shifts the output by one. Its norm is the expansion's.
     """
 
-    expansion: KernelLayer
     size: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
     pool: int = eqx.field(static=True)
@@ -33,9 +29,6 @@ class PatchLayer(Layer):
     def input_kernel(self) -> Separable:
         """The kernel on whole images that the Perron–Frobenius diagnostic uses."""
         return Separable(_patch_mean(self))
-
-    def apply(self, X: Any) -> Inexact[Array, "n rows columns channels"]:
-        return checked_apply(self, X)
 
     def _apply(self, X: Array) -> Array:
         patches = _patch_mean(self).patches(X)
@@ -49,17 +42,6 @@ class PatchLayer(Layer):
         values = self.expansion._apply(jax.lax.collapse(patches, 0, 3))
         windows = values.reshape(len(patches), rows, self.pool, columns, self.pool, -1)
         return windows.mean(axis=(2, 4))
-
-    def _stage(self, pushed: Array | None) -> Stage:
-        expansion, _, gram = self.expansion._stage(None)
-        layer = dataclasses.replace(self, expansion=expansion)
-        return Stage(layer, None if pushed is None else layer._apply(pushed), gram)
-
-    def squared_norm(self, kind: str = "operator") -> Array:
-        return self.expansion.squared_norm(kind)
-
-    def _squared_norm(self, kind: str, gram: Any) -> Array:
-        return self.expansion._squared_norm(kind, gram)
 
 
 class PatchSpec(Spec):
@@ -97,8 +79,7 @@ class PatchSpec(Spec):
         self.size, self.stride = require_count(size, "size"), require_count(stride, "stride")
         self.pool = require_count(pool, "pool")
         self.num_centers = require_count(num_centers, "num_centers")
-        parts = require_scalar_kernel(kernel), Diagonal(require_count(channels, "channels"))
-        self.expansion = LayerSpec(*parts, whiten=whiten, skip=False, init=init, jitter=jitter)
+        self.expansion = pointwise_spec(kernel, channels, whiten=whiten, init=init, jitter=jitter)
 
     def build(
         self, centers: Array, *, is_last: bool, own_centers: bool, key: PRNGKeyArray

@@ -61,6 +61,20 @@ def _(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     return product, jax.tree.reduce(jnp.add, changes)
 
 
+def eigenpairs(matrix: Inexact[Array, "n n"]) -> tuple[Float[Array, " n"], Inexact[Array, "n n"]]:
+    """`jnp.linalg.eigh`. What is not finite gives NaN, where an accelerator's solver may raise."""
+    if by_platform(cpu=True, accelerator=False):
+        return tuple(jnp.linalg.eigh(matrix))  # pyright: ignore
+    is_finite = jnp.isfinite(matrix).all()
+    pairs = jnp.linalg.eigh(jnp.where(is_finite, matrix, 0))
+    return jnp.where(is_finite, pairs[0], jnp.nan), jnp.where(is_finite, pairs[1], jnp.nan)
+
+
+def one_by_one(function: Any) -> Any:
+    """On a CPU, `vmap` loops over it: batched LAPACK calls that run together can wait forever."""
+    return by_platform(cpu=jax.custom_batching.sequential_vmap(function), accelerator=function)
+
+
 def adjoint(matrix: Inexact[Array, "*batch p q"]) -> Inexact[Array, "*batch q p"]:
     return matrix.mT.conj()
 

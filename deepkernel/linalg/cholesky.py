@@ -21,12 +21,16 @@ _BLOCKS = 4
 
 
 def unwhiten(
-    gram: Inexact[Array, "n n"], weights: Inexact[Array, "n *k"], wanted: float
+    gram: Inexact[Array, "n n"], weights: Inexact[Array, "n *k"], wanted: float, least: Any = None
 ) -> Inexact[Array, "n *k"]:
-    """`L*⁻¹ weights`, where `L L* = gram + jitter·mean(diag gram)·I`; NaN if that is indefinite."""
+    """`L*⁻¹ weights`, where `L L* = gram + jitter·mean(diag gram)·I`; NaN if that is indefinite.
+
+    What is added is raised to `least`.
+    """
     size = len(gram)
     scale = gram.ravel()[:: size + 1].real.mean()
     shift = jitter(size, gram.dtype, wanted, worst_case=True) * jnp.where(scale == 0, 1, scale)
+    shift = shift if least is None else jnp.maximum(shift, least)
     # The same matrix, in the column-major order that LAPACK takes without a copy.
     matrix = adjoint(gram + shift * jnp.eye(size, dtype=gram.dtype))
     factor = jax.lax.linalg.cholesky(jax.lax.stop_gradient(matrix), symmetrize_input=False)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from ..programs import Program
-from .basics import adjoint, matmul, safe_sqrt
+from .basics import adjoint, eigenpairs, matmul, one_by_one, safe_sqrt
+from .blocks import share_blocks
 from .cholesky import solve_lower
 from .derivatives import custom_jvp
 from .eigensolve import FACTOR_LIMIT, Hermitian, find_top_eigenvector, solve_iteratively
@@ -30,6 +31,15 @@ def generalized_top_eigenvalue(a: Hermitian, b: Hermitian) -> Float[Array, ""]:
     """`max u*Au / u*Bu` for `A ⪰ 0` and `B ≻ 0`, or NaN where the dtype cannot resolve it."""
     if a.gram is None and b.gram is None:
         return jnp.asarray(a.mean_diagonal() / b.mean_diagonal())
+    grams = [side.gram for side in (a, b) if side.gram is not None]
+    if share_blocks(*grams):
+
+        def top(in_a: Any, in_b: Any) -> Array:
+            sides = Hermitian(in_a, a.scale, a.shift), Hermitian(in_b, b.scale, b.shift)
+            return generalized_top_eigenvalue(*sides)
+
+        pieces = (None if side.gram is None else side.gram.pieces for side in (a, b))
+        return jnp.concatenate(grams[0].basis.each(top, *pieces)).max()
     arrays, rest = eqx.partition((a, b), eqx.is_inexact_array)
     vector, trusted = find_top_eigenvector(*eqx.combine(jax.lax.stop_gradient(arrays), rest))
     return _eigenvalue((a, b), jnp.where(trusted, vector, jnp.nan))
@@ -110,7 +120,7 @@ def _solve_off_ties(gap: Any, b: Hermitian, value: Array, rhs: Array) -> Array:
     identity = jnp.eye(size, dtype=dtype)
     whiten = solve_lower(jnp.linalg.cholesky(b.dense(size, dtype)), identity)
     whitened = matmul(whiten, jax.vmap(gap, 0, 1)(whiten.conj()))
-    gaps, directions = jnp.linalg.eigh(whitened)
+    gaps, directions = eigenpairs(whitened)
     # Rounding shows in how far the computed matrix is from Hermitian.
     tie = jnp.maximum(tie, 4 * jnp.abs(whitened - adjoint(whitened)).max())
     directions = matmul(adjoint(whiten), directions)
@@ -128,8 +138,7 @@ def _pushforward(function: Any, pencil: _Pencil, tangent: Any) -> tuple[Array, A
 @custom_jvp
 def eigh(matrix: Inexact[Array, "n n"]) -> tuple[Float[Array, " n"], Inexact[Array, "n n"]]:
     """`jnp.linalg.eigh`, where a tie does not spoil the other eigenvectors' derivatives."""
-    values, vectors = jnp.linalg.eigh(matrix)
-    return values, vectors
+    return one_by_one(eigenpairs)(matrix)
 
 
 @eigh.def_jvp

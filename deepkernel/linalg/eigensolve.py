@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Inexact
 
-from .basics import adjoint, matmul
+from .basics import eigenpairs, matmul
 from .cholesky import vector_solvers
 from .gram import Dense, Gram
 from .iterative import conjugate_gradients
@@ -109,7 +109,7 @@ def _search(apply: Callable[[Array], Array], start: Array) -> tuple[Array, Array
     if len(start) > EIGH_LIMIT:
         return lanczos(apply, start, _tolerance(start.dtype))
     matrix = jax.vmap(apply, out_axes=1)(jnp.eye(len(start), dtype=start.dtype))
-    _, vectors = jnp.linalg.eigh((matrix + adjoint(matrix)) / 2, symmetrize_input=False)
+    _, vectors = eigenpairs(matrix)
     return vectors[:, -1], jnp.zeros((), start.real.dtype)
 
 

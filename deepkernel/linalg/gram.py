@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Inexact
 
 from ..checks import nonnegative
+from .bases import WHOLE
 from .basics import adjoint, einsum, large_matmul, matmul
 from .cholesky import unwhiten
 from .jitter import jitter
@@ -41,8 +42,25 @@ class Gram(eqx.Module):
 
     def apply(self, coefficients: Any) -> Inexact[Array, "n ..."]:
         """The product with coefficients of shape `(m, d, ...)`, or for `d = 1`, `(m, ...)`."""
-        columns = as_columns(coefficients, *self.shape[1:])
-        return self._apply(columns).reshape(self.shape[0], *np.shape(coefficients)[1:])
+        product = self._apply(self._columns(coefficients))
+        return product.reshape(self.shape[0], *np.shape(coefficients)[1:])
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        """The axes that hold an output's `d` rows. `apply` takes them in place of the one axis."""
+        return self.shape[2:] if self.shape[2] > 1 else ()
+
+    def _columns(self, values: Any) -> Inexact[Array, "m d k"]:
+        return as_columns(values, *self.shape[1:], self.value_shape)
+
+    def require_targets(self, shape: tuple[int, ...]) -> None:
+        axes, size = self.value_shape, self.shape[2]
+        if shape[1 : 1 + len(axes)] != axes:
+            rows = ", ".join(map(str, axes))
+            raise ValueError(
+                f"This kernel's values are {size}×{size}, so y must have shape (n, {rows}) or "
+                f"(n, {rows}, k); got {shape}."
+            )
 
     def mv(self, vector: Inexact[Array, " md"]) -> Inexact[Array, " nd"]:
         return self._apply(vector.reshape(*self.shape[1:], 1)).ravel()
@@ -66,7 +84,7 @@ class Gram(eqx.Module):
 
     def unwhiten(self, weights: Any, jitter: float) -> Inexact[Array, "m ..."]:
         """`R⁻¹ weights`, where `R*R = G + jitter·mean(diag G)·I`."""
-        columns = jax.lax.collapse(as_columns(weights, self._size(), self.shape[2]), 0, 2)
+        columns = self._columns(weights).reshape(self._size() * self.shape[2], -1)
         return unwhiten(self.dense(), columns, float(jitter)).reshape(np.shape(weights))
 
     def _size(self) -> int:
@@ -77,6 +95,36 @@ class Gram(eqx.Module):
     def split(self) -> tuple["Gram", Array | None]:
         """`G` and `a` such that this is `G ⊗ a`. Their spectra can be taken apart."""
         return self, None
+
+    # A form that is held as independent blocks overrides these four.
+
+    @property
+    def basis(self) -> Any:
+        return WHOLE
+
+    @property
+    def pieces(self) -> Any:
+        """The blocks' own operators, for `basis.each`."""
+        return self
+
+    def of_pieces(self, pieces: Any) -> "Gram":
+        return pieces
+
+    def system_of(self, pieces: Any) -> System:
+        return pieces
+
+    def repeated(self, matrix: Inexact[Array, "n m"]) -> "Gram":
+        """`matrix ⊗ I` of this operator's size, in the form that goes best with it."""
+        return Kronecker(matrix, a=jnp.eye(self.shape[2], dtype=matrix.real.dtype))
+
+    @property
+    def largest_variance(self) -> Array:
+        """The mean diagonal entry, or if it is held in blocks, the largest of theirs."""
+        return self.diagonal().real.mean()
+
+    def representative(self) -> "Dense":
+        """A form whose size and diagonal bound those of the matrices that get factored."""
+        return self.stored()
 
     def stored(self) -> "Dense":
         """The same operator, in a form whose matrix can be read."""

@@ -11,7 +11,8 @@ import lineax as lx
 from jaxtyping import Array, Inexact
 
 from .basics import einsum, matmul, squared_modulus
-from .gram import Dense, Gram, Kronecker
+from .blocks import share_blocks
+from .gram import Dense, Gram
 from .tiling import map_rows
 
 
@@ -55,6 +56,10 @@ class Combination(Gram):
     def shape(self) -> tuple[int, int, int]:
         return self.terms[0].shape
 
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return max((term.value_shape for term in self.terms), key=len)
+
     def _apply(self, coefficients: Array) -> Array:
         return self._total(lambda term: term._apply(coefficients))
 
@@ -69,8 +74,10 @@ class Combination(Gram):
 
 
 def combination(*terms: Gram, scale: Any = 1) -> Gram:
-    """A sum of scalar Gram matrices is cheaper to hold than its terms."""
+    """A sum of scalar Gram matrices, or of blocks in one basis, is cheaper than its terms."""
     total = Combination(of_one_size(*terms), scale)
+    if share_blocks(*total.terms):
+        return jax.tree.map(lambda *stacks: scale * sum(stacks[1:], stacks[0]), *total.terms)
     return Dense(total.dense()) if total.shape[2] == 1 else total
 
 
@@ -82,11 +89,8 @@ def of_one_size(*grams: Gram) -> tuple[Gram, ...]:
             f"These kernels must have values of one size; got {size} and {others[0]}. Only a "
             "scalar kernel, which stands for κ·I, fits any size."
         )
-
-    def repeated(matrix: Array) -> Gram:
-        return Kronecker(matrix, a=jnp.eye(size, dtype=matrix.real.dtype))
-
-    return tuple(gram if gram.shape[2] == size else repeated(gram.dense()) for gram in grams)
+    widest = next(gram for gram in grams if gram.shape[2] == size)
+    return tuple(x if x.shape[2] == size else widest.repeated(x.dense()) for x in grams)
 
 
 class GramOperator(lx.FunctionLinearOperator):

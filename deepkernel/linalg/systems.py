@@ -15,17 +15,23 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from ..checks import as_inexact
-from .basics import adjoint, einsum, matmul, squared_modulus
+from .basics import adjoint, eigenpairs, einsum, matmul, squared_modulus
 from .cholesky import inverse_from_factor, solve_lower, solve_upper, with_derivative
 from .derivatives import custom_jvp
 from .jitter import jitter
 from .tiling import map_rows
 
 
-def as_columns(values: Any, count: int, d: int) -> Inexact[Array, "count d k"]:
-    """What an operator on `count` samples with `d×d` values can multiply or solve."""
+def as_columns(
+    values: Any, count: int, d: int, shape: tuple[int, ...] = ()
+) -> Inexact[Array, "count d k"]:
+    """What an operator on `count` samples with `d×d` values can multiply or solve.
+
+    The `d` rows lie along one axis, or along those of the outputs' own `shape`.
+    """
     values, wanted = as_inexact(values), (count, d) if d > 1 else (count,)
-    if values.shape[: len(wanted)] != wanted:
+    has_own_shape = bool(shape) and values.shape[: 1 + len(shape)] == (count, *shape)
+    if values.shape[: len(wanted)] != wanted and not has_own_shape:
         remedy = f" In a layer, use an algebra of size {d}." if d > 1 else ""
         raise ValueError(
             f"This kernel's values are {d}×{d}, so {count} centers need an array whose shape "
@@ -53,7 +59,7 @@ class System(eqx.Module):
 
     def solve(self, rhs: Any) -> Inexact[Array, "n ..."]:
         """`S⁻¹ rhs`, for an array that the operator's `apply` would take."""
-        return self._solve(as_columns(rhs, self.n, self.d)).reshape(np.shape(rhs))
+        return self._solve(as_columns(rhs, self.n, self.d, self._outputs)).reshape(np.shape(rhs))
 
     def explained(self, cross: Any, groups: int) -> Inexact[Array, "groups B B"]:
         """So many diagonal blocks of `C S⁻¹ C*`, for the Gram operator `C` of new samples."""
@@ -64,6 +70,20 @@ class System(eqx.Module):
         rows = self.n * self.d // self._copies
         identity = jnp.eye(rows, dtype=self.noise.dtype)
         return self._quadratic_forms(identity.reshape(rows, self.n, -1))
+
+    @property
+    def pieces(self) -> Any:
+        """As a Gram operator's."""
+        return self
+
+    @property
+    def _outputs(self) -> tuple[int, ...]:
+        """The outputs' own shape, if they have one."""
+        return ()
+
+    def _left_out(self, solution: Inexact[Array, "n d k"]) -> Inexact[Array, "n d k"]:
+        """The leave-one-out residuals of the targets whose `solution` this is."""
+        return solve_blocks(self.inverse_blocks(), solution)
 
     def _solve_stacked(self, rhs: Inexact[Array, "N p k"]) -> Inexact[Array, "N p k"]:
         return self._solve(rhs.reshape(self.n, self.d, -1)).reshape(rhs.shape)
@@ -126,6 +146,10 @@ class CholeskySystem(System):
     def log_determinant(self) -> Array:
         return _log_determinant(self.matrix, self._factor)
 
+    def _colored(self, normals: Inexact[Array, "n d k"]) -> Inexact[Array, "n d k"]:
+        """Standard normals, as draws with this covariance."""
+        return matmul(self.factor, normals.reshape(len(self.matrix), -1)).reshape(normals.shape)
+
     def _quadratic_forms(self, columns: Array) -> Array:
         whitened = solve_lower(self.factor, columns)
         return einsum("itb,itc->tbc", whitened.conj(), whitened)
@@ -149,7 +173,7 @@ class KroneckerSystem(System):
     @classmethod
     def of(cls, gram: Array, a: Array, noise: Array) -> "KroneckerSystem":
         def eigen(matrix: Array) -> tuple[Array, Array]:
-            values, vectors = jnp.linalg.eigh(jax.lax.stop_gradient(matrix))
+            values, vectors = eigenpairs(jax.lax.stop_gradient(matrix))
             least = -jitter(len(matrix), matrix.dtype, worst_case=True) * values[-1]
             return jnp.where(values < least, jnp.nan, jnp.maximum(values, 0)), vectors
 
@@ -191,6 +215,10 @@ class KroneckerSystem(System):
     @property
     def _copies(self) -> int:
         return self.d
+
+
+def solve_blocks(blocks: Inexact[Array, "n d d"], values: Array) -> Inexact[Array, "n d k"]:
+    return values / blocks if blocks.shape[1] == 1 else jnp.linalg.solve(blocks, values)
 
 
 def linear_solve(matvec: Any, solve: Any, rhs: Array, *matrices: Array) -> Array:

@@ -70,18 +70,23 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
     return jax.lax.scan(add, total, whole)[0]
 
 
-def tiled_product(product: Callable[..., Array], X: Array, Z: Array | None, c: Array) -> Array:
-    """`product(X, Z, c)`, which sums over the rows of `Z` and `c`. No `Z` means `X` itself."""
+def tiled_product(
+    product: Callable[..., Array], X: Array, Z: Array | None, c: Array, cost: int = 1
+) -> Array:
+    """`product(X, Z, c)`, which sums over the rows of `Z` and `c`. No `Z` means `X` itself.
+
+    Each pair of rows takes `cost` numbers.
+    """
     # Over a mesh, tiles can make devices exchange rows, so there they wait until memory needs them.
     count = devices.device_count()
-    if len(X) <= _HELD_WHOLE * tile_rows(len(c)) * (1 if count == 1 else 8 * count):
+    if len(X) <= _HELD_WHOLE * tile_rows(cost * len(c)) * (1 if count == 1 else 8 * count):
         return product(X, Z, c)
     centers, columns = X if Z is None else Z, min(len(c), _TILE_COLUMNS)
 
     def rows(X: Array) -> Array:
         return sum_tiles(lambda Z, c: product(X, Z, c), columns, centers, c)
 
-    return devices.on_each_device(lambda X: map_tiles(rows, tile_rows(columns), X), X)
+    return devices.on_each_device(lambda X: map_tiles(rows, tile_rows(cost * columns), X), X)
 
 
 def _in_tiles(size: int, arrays: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from .. import bounds, linalg
 from ..checks import as_samples, require_choice, require_finite
-from ..layers import PatchLayer
+from ..layers import Layer
 from ..layers.kernel_layer import NORM_KINDS
 from ..programs import Program
 from ..protocol import expanded
@@ -57,8 +57,11 @@ def estimate_bound(
     layer, so a model with a head takes no `y` and gets no gap.
     """
     require_choice(kind, NORM_KINDS, "kind")
-    if any(isinstance(link, PatchLayer) for link in model.chain):
-        raise ValueError("The bound does not cover patch layers. Their diagnostic is pf_norm.")
+    if any(isinstance(link, Layer) and not link._is_bounded for link in model.chain):
+        raise ValueError(
+            "The bound does not cover patch layers, circulant layers or equivariant ones. Their "
+            "diagnostic is pf_norm."
+        )
     if model.head is not None and y is not None:
         raise ValueError("The bound does not cover a head, so it has no gap to give. Leave y out.")
     model = expanded(model)

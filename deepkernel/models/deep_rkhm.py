@@ -36,7 +36,7 @@ class DeepRKHM(Model, Extensible):
     _centers: Any  # None where each layer has its own
     head: Any
     input_kernel: MatrixKernel | None
-    input_shape: tuple[int, ...] = eqx.field(static=True)
+    input_shape: tuple[Any, ...] = eqx.field(static=True)  # None for an axis of any length
 
     _bypassed: ClassVar = {"forward": "pass head=, or wrap the chain in a dk.Model"}
     centers = value_of("_centers")
@@ -86,7 +86,8 @@ class DeepRKHM(Model, Extensible):
             trains=train_centers and not stays,
             key=chain_key,
         )
-        return cls(chain, centers, head, input_kernel, X.shape[1:])
+        free = min(link._free_axes if isinstance(link, Layer) else 0 for link in chain)
+        return cls(chain, centers, head, input_kernel, (None,) * free + X.shape[1 + free :])
 
     @property
     def layers(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..checks import require_choice, require_numbers
 
-SCALINGS = ("shared", "standard", "none")
+SCALINGS = ("shared", "standard", "size", "none")
 
 
 class Warp(eqx.Module):
@@ -53,8 +53,9 @@ class Scaler(eqx.Module):
         shape: tuple[int, ...] | None = None,
     ) -> Self:
         """`"standard"` gives each coordinate mean 0 and variance 1. `"shared"` does so with one
-        offset and one scale for all coordinates, which suits images. A number just divides.
-        Samples are also reshaped to `shape`.
+        offset and one scale for all coordinates, which suits images. `"size"` divides by the root
+        mean square, and so keeps any symmetry. A number just divides. Samples are also reshaped to
+        `shape`.
         """
         given_shape, shape = values.shape[1:], values.shape[1:] if shape is None else shape
         offset, scale = 0.0, 1.0 if isinstance(scaling, str) else float(scaling)
@@ -62,7 +63,8 @@ class Scaler(eqx.Module):
             require_choice(scaling, SCALINGS, "scaling")
             values = values.reshape(len(values), *shape).astype(np.result_type(values, np.float64))
             axis = 0 if scaling == "standard" else None
-            offset, deviation = values.mean(axis), values.std(axis)
+            offset = 0.0 if scaling == "size" else values.mean(axis)
+            deviation = np.sqrt(np.mean(np.abs(values - offset) ** 2, axis))
             scale = np.where(deviation <= 1e-14 * np.abs(offset), 1.0, deviation)
         return cls(np.full(shape, offset), np.full(shape, scale), given_shape)
 

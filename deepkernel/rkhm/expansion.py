@@ -43,7 +43,10 @@ class Expansion(Precise):
     def predict(self, X: Any, *, mesh: Mesh | None = None) -> Inexact[Array, "n ..."]:
         """The values at `X`, in chunks."""
         alone = Expansion(self.kernel, self._centers, self._coefficients)._on_device()
-        return chunks.predict(alone._values, X, self._centers.shape[1:], mesh)
+        try:
+            return chunks.predict(alone._values, X, self._centers.shape[1:], mesh)
+        except chunks.NotFinite as error:
+            raise chunks.NotFinite(*error.args, self.kernel._overflow_remedy()) from None
 
     def _values(self, X: Array) -> Array:
         return compiled(self.kernel._apply, *alike(X, self._centers), self._coefficients)

@@ -35,15 +35,21 @@ TAGS = indexed(
     [
         Tag("Frozen", "paramax:NonTrainable"),
         *_alike("parameters", "InUnits Positive PositiveDefinite Unset"),
-        *_alike("algebras", "BlockDiagonal Circulant Diagonal Full"),
+        *_alike("algebras", "BlockDiagonal Circulant Diagonal Full GroupAlgebra Rectangular"),
         *_alike("kernels", "Heat Laplacian Linear Matern12 Matern32 Matern52 Periodic Polynomial"),
         *_alike("kernels", "RBF RationalQuadratic Composed PatchMean Product Scaled Sum"),
         *_alike("kernels", "MatrixPolynomial MatrixProduct MatrixScaled MatrixSum Separable"),
+        *_alike("kernels", "Equivariant Invariant"),
+        *_alike("symmetries", "Conjugation Permutations Rotations Shifts"),
         *_alike("kernels.base", "_Function"),
         *_alike(
             "rkhm", "EmpiricalMeasure Expansion GaussianMeasure MercerExpansion UniformMeasure"
         ),
-        *_alike("layers", "ConvNet Dense KernelLayer LayerSpec PatchLayer PatchSpec"),
+        *_alike("layers", "ConvNet Dense KernelLayer PatchLayer PatchSpec"),
+        *_alike("layers", "CirculantLayer CirculantSpec EquivariantLayer"),
+        *_alike("layers.filters", "Filter"),
+        Tag("LayerSpec", "deepkernel.layers:LayerSpec", added={"channels": None}),
+        *(Tag(f"{x}Head", f"deepkernel.heads:{x}") for x in ("Hermitian", "Positive", "UnitTrace")),
         *_alike("models", "BoundEstimate DeepRKHM Predictor Warp"),
         *_alike("models.building", "PushedCenters"),
         Tag("Scaler", "deepkernel.models:Scaler", added={"warp": None}),

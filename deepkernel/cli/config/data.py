@@ -22,7 +22,7 @@ from ...datasets.tables import Column, Table
 from .section import Section, keys_of
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]
-Scaling = Literal["standard", "shared", "none"] | PositiveFloat
+Scaling = Literal["standard", "shared", "size", "none"] | PositiveFloat
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
@@ -151,4 +151,10 @@ class Squares(keys_of(datasets.noisy_squares, base=_Synthetic, seed=None)):
     source: Literal["noisy_squares"]
 
 
-DataConfig = Annotated[Digits | File | Mnist | Projections | Squares, Field(discriminator="source")]
+class Burgers(keys_of(datasets.burgers, base=_Synthetic, seed=None)):
+    source: Literal["burgers"]
+
+
+DataConfig = Annotated[
+    Burgers | Digits | File | Mnist | Projections | Squares, Field(discriminator="source")
+]

@@ -8,11 +8,20 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, TypeAdapter
 
-from ... import kernels
+from ... import kernels, symmetries
 from ...parameters import frozen
 from .section import CheckedPart, Part, classes_in, one_of, part
 
 KernelConfig = Annotated[SerializeAsAny[Any], BeforeValidator(lambda x: _ANY.validate_python(x))]
+
+
+class _Symmetry(CheckedPart):
+    def built(self, dim: int) -> Any:
+        return self.build()
+
+
+GROUP_KINDS = {"generators": list[list[int]], "signs": list[int | list[int]] | None}
+_SYMMETRY = one_of(part(cls, _Symmetry, **GROUP_KINDS) for cls in classes_in(symmetries))
 
 
 class _Kernel(Part):
@@ -20,7 +29,8 @@ class _Kernel(Part):
 
     def built(self, dim: int) -> Any:
         """For a layer of `dim×dim` values."""
-        kernel = self.build(dim, **{k: v.built(dim) for k, v in self if isinstance(v, _Kernel)})
+        parts = {k: v.built(dim) for k, v in self if isinstance(v, _Kernel | _Symmetry)}
+        kernel = self.build(dim, **parts)
         return frozen(kernel) if self.frozen else kernel
 
 
@@ -67,7 +77,8 @@ class _Scalar(_Kernel, CheckedPart):
 def _table(cls: Any) -> Any:
     takes = inspect.signature(cls.__init__).parameters
     base = _WithMatrix if "a" in takes else _Kernel if "kernel" in takes else _Scalar
-    return part(cls, base, kernel=KernelConfig, a=list[list[float]] | None, algebra=None)
+    kinds = {"kernel": KernelConfig, "symmetry": _SYMMETRY, "a": list[list[float]] | None}
+    return part(cls, base, algebra=None, **kinds)
 
 
 _OTHERS = kernels.Sum, kernels.Product, kernels.MatrixSum, kernels.MatrixScaled, kernels.Composed

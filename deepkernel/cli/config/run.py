@@ -82,5 +82,20 @@ class RunConfig(Section):
             raise ValueError("objective.regularizers need kernel layers; set their weights to 0")
         return self
 
+    @model_validator(mode="after")
+    def _with_safe_scalings(self) -> Self:
+        data = self.data
+        for key, choices in (
+            {} if self.model.type == "convnet" else self.model.safe_scalings()
+        ).items():
+            if isinstance(scaling := dict(data)[key], str) and scaling not in choices:
+                if key in data.model_fields_set:
+                    raise ValueError(
+                        f'data.{key} = "{scaling}" would break the symmetry of the model, or the '
+                        f'form of its outputs. Use "{choices[0]}"'
+                    )
+                data = data.model_copy(update={key: choices[0]})
+        return self.model_copy(update={"data": data})
+
     def as_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True, exclude={"variants"})

@@ -1,0 +1,96 @@
+"""Bases of a kernel's outputs, in which its Gram operator falls apart into independent blocks.
+
+A stack holds the blocks of one size along axis 0.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact
+
+from ..devices import by_platform
+
+Stacks = tuple[Any, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """No change of basis: there is one block, which stands in no stack."""
+
+    def each(self, function: Callable[..., Any], *pieces: Any, at_once: bool = False) -> Any:
+        return function(*pieces)
+
+    def split(self, values: Array) -> Any:
+        return values
+
+    def join(self, pieces: Any, like: Array) -> Array:
+        return pieces
+
+    def total(self, terms: Any, *, by_copy: bool) -> Array:
+        return terms
+
+    def diagonal(self, blocks: Any) -> Array:
+        return jnp.diagonal(blocks, axis1=1, axis2=2).real
+
+
+WHOLE = Whole()
+
+
+class Basis(abc.ABC):
+    """Orthonormal coordinates for outputs of one `shape`. It is hashable, and holds no JAX array.
+
+    A stack has `count` blocks of size `p`, and each of those acts on `q` copies of its space.
+    """
+
+    shape: tuple[int, ...]
+
+    @property
+    @abc.abstractmethod
+    def layout(self) -> tuple[tuple[np.ndarray, int, int], ...]:
+        """For each stack: how many blocks each stands for (itself, and a conjugate that is left
+        out), then `p` and `q`.
+        """
+
+    @abc.abstractmethod
+    def split(self, values: Inexact[Array, "n d k"]) -> Stacks:
+        """Arrays of shape `(count, n, p, columns)`."""
+
+    @abc.abstractmethod
+    def join(self, pieces: Stacks, like: Array) -> Inexact[Array, "n d k"]:
+        """The reverse, for values with the columns and dtype of `like`."""
+
+    @abc.abstractmethod
+    def diagonal(self, blocks: Stacks) -> Float[Array, "t d"]:
+        """Of `t` Hermitian matrices, from their blocks `(count, t, p, p)`."""
+
+    def each(self, function: Callable[..., Any], *pieces: Any, at_once: bool = False) -> Stacks:
+        """`function` of each block's entries in `pieces`, which are stacks or None.
+
+        Only a function that factors and solves nothing may run `at_once` on a CPU. There, batched
+        LAPACK calls wait for XLA's own threads, and as many of them as cores wait forever.
+        """
+
+        def over(entries: tuple[Any, ...]) -> Any:
+            if at_once or by_platform(cpu=False, accelerator=True):
+                return jax.vmap(function)(*entries)
+            return jax.lax.map(lambda entry: function(*entry), entries)
+
+        stacks = ([None] * len(self.layout) if each is None else each for each in pieces)
+        return tuple(map(over, zip(*stacks, strict=True)))
+
+    def mapped(
+        self, function: Callable[..., Array], values: Array, *pieces: Any, at_once: bool = False
+    ) -> Array:
+        """`function` of each block's part of `values`, and of its entries in `pieces`."""
+        return self.join(self.each(function, self.split(values), *pieces, at_once=at_once), values)
+
+    def total(self, terms: Stacks, *, by_copy: bool) -> Float[Array, ""]:
+        """The sum of a number for each block, over the whole matrix."""
+        counts = (pairs * (q if by_copy else 1) for pairs, _, q in self.layout)
+        sums = [(x * n.astype(x.dtype)).sum() for x, n in zip(terms, counts, strict=True)]
+        return jax.tree.reduce(jnp.add, sums)
