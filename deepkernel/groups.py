@@ -39,7 +39,7 @@ class Action(Basis):
         """For each coordinate, the first one that the group can move it to."""
 
     @abc.abstractmethod
-    def moved(self, element: Array, X: Array) -> Array: ...
+    def moved(self, element: Any, X: Array) -> Array: ...
 
     @abc.abstractmethod
     def blocks_of(self, weights: Inexact[Array, "n m G"]) -> Stacks:
@@ -102,7 +102,7 @@ class Cyclic(Action):
     def for_values(self, dtype: Any) -> "Cyclic":
         return Cyclic(self.shape, np.dtype(dtype).kind != "c")
 
-    def moved(self, element: Array, X: Array) -> Array:
+    def moved(self, element: Any, X: Array) -> Array:
         return jnp.roll(X, element, tuple(range(1, 1 + len(self.shape))))
 
     def blocks_of(self, weights: Array) -> Stacks:
@@ -182,7 +182,7 @@ class Permuting(Action):
     def layout(self) -> tuple[tuple[np.ndarray, int, int], ...]:
         return tuple((np.ones(len(axes), int), *axes.shape[2:]) for axes, _ in self._irreducible)
 
-    def moved(self, element: Array, X: Array) -> Array:
+    def moved(self, element: Any, X: Array) -> Array:
         flat = X.reshape(len(X), len(element[0]), math.prod(X.shape[1:]) // len(element[0]))
         return (element[1].astype(X.dtype)[None, :, None] * flat[:, element[0]]).reshape(X.shape)
 

@@ -1,4 +1,4 @@
-"""Equivariant closed forms beside flat ones, with every default of from_data and fit."""
+"""Equivariant closed forms beside flat ones, with fit's defaults. A ridge starts at 1e-6."""
 
 import time
 from pathlib import Path
@@ -12,9 +12,11 @@ from deepkernel import gp, kernels, symmetries
 from .. import structured
 
 
-def score(form, kernel, task):
+def score(form, kernel, task, **options):
     start = time.perf_counter()
-    model = dk.fit(form.from_data(task.train[0], kernel), *task.train, key=jax.random.key(0)).model
+    model = dk.fit(
+        form.from_data(task.train[0], kernel, **options), *task.train, key=jax.random.key(0)
+    ).model
     predictions = np.asarray(model.condition(*task.train).predict(task.test[0]))
     return f"{task.error(predictions, task.test[1]):.4f} ({time.perf_counter() - start:.0f} s)"
 
@@ -28,6 +30,7 @@ def main(folder: Path):
     print("| Task | Flat ridge | Equivariant ridge | Equivariant GP |\n|---|---|---|---|")
     for name, task in tasks.items():
         kernel = kernels.Equivariant(kernels.Matern52(), task.symmetry)
-        cells = [score(gp.KernelRidge, kernels.Matern52(), task)]
-        cells += [score(form, kernel, task) for form in (gp.KernelRidge, gp.GaussianProcess)]
+        cells = [score(gp.KernelRidge, kernels.Matern52(), task, ridge=1e-6)]
+        cells += [score(gp.KernelRidge, kernel, task, ridge=1e-6)]
+        cells += [score(gp.GaussianProcess, kernel, task)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -74,7 +74,8 @@ class Invariant(_Symmetric, GramKernel, init=False):
     It is `Σ_g kernel(x, ρ(g) y)` for a finite group, and else `kernel` of the invariants.
     """
 
-    _gram = _Symmetric._invariant
+    def _gram(self, X: Array, Z: Array | None) -> Array:
+        return self._invariant(X, Z)
 
 
 class Equivariant(_Symmetric, StructuredKernel):

@@ -20,7 +20,6 @@ from .spec import Initializer, LayerSpec
 # Starting sizes. The model starts nearly linear, and its gates nearly polynomial.
 _MIXING, _EXIT, _GATES = 0.3, 0.03, 0.01
 _SPREAD, _REACH = 4.0, 6.0  # of the centers, and of a lengthscale, beside the data's own
-_OUTER_MODES = 12  # these maps have few weights, so they can afford free ones
 
 
 class CirculantLayer(PointwiseLayer):
@@ -80,8 +79,8 @@ class CirculantSpec(Spec):
         channels: How many the layer works with, and unless it is the last, gives.
         dims: The grid's axes. Samples are `(d,)` or `(d, c)` for 1, `(h, w)` or `(h, w, c)` for 2.
         outputs: The channels that a last layer gives. Without it, its outputs have no such axis.
-        modes: How many of the lowest frequencies along each axis get weights of their own in
-            `mixing`, beside its smooth filters. `entry` and `exit` have at least 12.
+        modes: How many of the lowest frequencies along each axis get weights of their own, beside
+            the smooth filters that all share.
         num_centers: How many points to take as centers. They train freely.
         whiten, init, jitter: As in `LayerSpec`.
     """
@@ -121,8 +120,7 @@ class CirculantSpec(Spec):
         width = self.expansion.algebra.dim
 
         def circulant(index: int, inputs: int, outputs: int, size: float) -> Filter:
-            modes = max(self.modes, _OUTER_MODES * (index > 0))
-            return Filter.random(X.shape[1:-1], modes, (inputs, outputs), size, keys[index])
+            return Filter.random(X.shape[1:-1], self.modes, (inputs, outputs), size, keys[index])
 
         entry, mixing = None, circulant(0, width, width, _MIXING)
         if X.shape[-1] != width:

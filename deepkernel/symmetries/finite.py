@@ -64,22 +64,22 @@ class FiniteGroup(Symmetry):
         return Blocks.of(action.blocks_of(weights), action, not jnp.iscomplexobj(weights))
 
     def _check_lengthscale(self, values: Any, name: str, shape: Shape | None) -> None:
-        known = on_host(values)
-        if shape is not None and values.size == math.prod(shape):
-            known = None if known is None else known.reshape(shape)
-        try:
-            orbits = self._action(values.shape if shape is None else shape).orbits
-        except ValueError:
-            orbits = None
-        is_shared = orbits is not None and (shape is None or values.size == math.prod(shape))
-        if is_shared and known is not None:
-            by_coordinate = known.reshape(np.size(orbits), -1)
-            is_shared = np.allclose(by_coordinate, by_coordinate[orbits], rtol=1e-4, atol=0)
-        if not is_shared:
+        if not self._is_shared(values, values.shape if shape is None else shape):
             raise ValueError(
                 f"This {name} would break the symmetry. Give one number, or an array in the shape "
                 "of a sample that is equal on all coordinates that the group exchanges."
             )
+
+    def _is_shared(self, values: Any, shape: Shape) -> bool:
+        """Whether there is one for each entry of a sample, and if known, one for each orbit."""
+        try:
+            orbits = self._action(shape).orbits
+        except ValueError:
+            return False
+        if values.size != math.prod(shape) or (known := on_host(values)) is None:
+            return values.size == math.prod(shape)
+        by_coordinate = known.reshape(len(orbits), -1)
+        return np.allclose(by_coordinate, by_coordinate[orbits], rtol=1e-4, atol=0)
 
     def _terms(self, shape: Shape) -> int:
         return len(self._action(shape).elements)
@@ -125,7 +125,7 @@ class Shifts(FiniteGroup):
         if len(grid) == 1:
             return Circulant(grid[0])
         index = np.arange(math.prod(grid)).reshape(grid)
-        return GroupAlgebra([np.roll(index, 1, axis).ravel() for axis in (0, 1)])
+        return GroupAlgebra([np.roll(index, 1, axis).ravel().tolist() for axis in (0, 1)])
 
     def _action(self, shape: Shape) -> Cyclic:
         dims = self.dims or min(len(shape), 2)

@@ -45,7 +45,7 @@ class Rotations(ContinuousGroup):
         if self.output == "vector":
             return vectors
         if self.output == "points":
-            ends = np.eye(len(x), dtype=x.dtype)[np.r_[first, first, second, second], :, None]
+            ends = jnp.eye(len(x), dtype=x.dtype)[np.r_[first, first, second, second], :, None]
             return ends * jnp.concatenate([vectors, -vectors])[:, None]
         sizes = jnp.append(lengths**2, 1)[:, None, None] * jnp.eye(x.shape[1], dtype=x.dtype)[None]
         centered = x - x.mean(axis=0, keepdims=True)

@@ -113,3 +113,14 @@ def test_only_synthetic_training_rows_are_noisy():
     np.testing.assert_array_equal(noisy.X_test, clean.X_test)
     assert np.std(noisy.X_train - clean.X_train) == pytest.approx(1e-4, rel=0.1)
     assert clean.X_test.mean() == pytest.approx(1e-3, rel=0.15)  # 0.1²·0.1²·10
+
+
+def test_burgers_matches_the_cole_hopf_solution():
+    data, k = datasets.burgers(2, 1, points=256, seed=0), 2 * np.pi * np.arange(129)
+    potential = np.fft.irfft(np.fft.rfft(data.X_train) / (1j * np.maximum(k, 1)))
+    offsets = np.arange(-512, 513)  # the heat kernel reaches around the circle
+    exponents = -potential[:, (np.arange(256)[:, None] - offsets) % 256] - (offsets / 256) ** 2
+    weights = np.exp(exponents / 0.02)
+    expected = weights @ (offsets / 256) / 0.5 / weights.sum(axis=2)
+    np.testing.assert_allclose(data.y_train, expected, atol=1e-3)
+    np.testing.assert_array_equal(datasets.burgers(2, 1, seed=0).y_test, data.y_test[:, ::4])

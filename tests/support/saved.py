@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import deepkernel as dk
-from deepkernel import algebras, gp, kernels, layers, regularizers
+from deepkernel import algebras, gp, heads, kernels, layers, regularizers, symmetries
 from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor
 from deepkernel.models import Scaler
 
@@ -130,6 +130,25 @@ def correlated(kernel, **options):
     return gp.GaussianProcess(kernel, **options).condition(X, X)
 
 
+def symmetric():
+    """Weights and moments are saved in a group's irreducible axes, which must not move."""
+    square = symmetries.Permutations([[1, 2, 3, 0], [0, 3, 2, 1]], [1, -1])
+    kernel = kernels.Equivariant(kernels.RBF(), square)
+    return (
+        chain(X, dk.LayerSpec(kernel)),
+        chain(X, dk.CirculantSpec(kernels.RBF(), 2, modes=2, num_centers=2, init=1.0)),
+        gp.GaussianProcess(kernel, centers=X[:2]).condition(X, X**3),
+    )
+
+
+def words():
+    def layer(symmetry):
+        return dk.LayerSpec(kernels.Equivariant(kernels.RBF(), symmetry))
+
+    specs = map(layer, (symmetries.Rotations(), symmetries.Conjugation()))
+    return chain(MATRICES, *specs, head=heads.UnitTrace())
+
+
 # How each was built, and how it is used.
 KINDS = {
     "vectors": (vectors, predict),
@@ -188,6 +207,8 @@ KINDS = {
         lambda: gp.mercer_expansion(kernels.RBF(), X, rank=2),
         lambda e: e.eigenfunctions(NEW),
     ),
+    "symmetric": (symmetric, lambda parts: [*map(predict, parts[:2]), *moments(parts[2])]),
+    "words": (words, lambda model: model.predict(NEW.reshape(3, 2, 2))),
     "regressor": (lambda: estimator(DeepRKHMRegressor, y), lambda model: model.predict(NEW, True)),
     "classifier": (lambda: estimator(DeepRKHMClassifier, y > 0), lambda m: m.predict_proba(NEW)),
 }

@@ -22,6 +22,9 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     namespace = runpy.run_path("page.py", run_name="__main__")
     if page.name == "README.md":
         assert namespace["rmse"] < 0.1
+        assert namespace["errors"][0] < namespace["errors"][1] / 4
+    if page.name == "symmetry.md":
+        assert namespace["error"] < 0.06  # the deep model's, on the finer grid
 
 
 def test_import_is_light_and_leaves_jax_alone():
