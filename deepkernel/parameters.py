@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Inexact, PyTree
 
 from . import linalg
 from .checks import as_inexact, on_host
-from .programs import Program
+from .programs import SizedProgram
 
 _LOG_LIMIT = 40.0  # the square of such a value, and of its reciprocal, is finite in float32
 
@@ -213,7 +213,7 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
     return _unbox(eqx.tree_at(where, boxed, list(map(successor, target, value))))
 
 
-@Program
+@SizedProgram
 def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function`, which may be a module's method, on unwrapped parameters.
 

@@ -11,11 +11,11 @@ from jax.extend.core import get_opaque_trace_state
 Options = tuple[tuple[str, Any], ...]
 
 # What each kind of work asks of XLA on a CPU.
-USUAL: Options = (
-    ("xla_cpu_use_fusion_emitters", False),  # the older ones compile in half the time
-    ("xla_cpu_prefer_vector_width", 512),
-)
+LARGE: Options = (("xla_cpu_prefer_vector_width", 512),)
+# The older emitters compile in half the time, and their loops can take twice as long.
+USUAL: Options = (("xla_cpu_use_fusion_emitters", False), *LARGE)
 ONCE: Options = (*USUAL, ("xla_backend_optimization_level", 0))  # not worth optimizing
+_MANY_ROWS = 2048
 
 
 class Program:
@@ -35,6 +35,14 @@ class Program:
     def jitted(self) -> Any:
         is_tuned = jax.default_backend() == "cpu" and _is_outermost()
         return _jitted(self._function, self._options if is_tuned else ())
+
+
+class SizedProgram(Program):
+    """One that is compiled for speed if an argument has many rows."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        is_large = any(x.shape[:1] >= (_MANY_ROWS,) for x in arguments if eqx.is_array(x))
+        return (self.using(LARGE) if is_large else self).jitted(*arguments, **keywords)
 
 
 def size_class(rows: int, per_doubling: int = 8) -> int:

@@ -18,7 +18,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..programs import Program
+from ..programs import SizedProgram
 
 Flat = Callable[..., Sequence[Any]]  # from arrays to a list of them
 
@@ -32,7 +32,7 @@ def in_float64(function: Callable[..., Any], *arguments: Any, rounded: bool = Tr
     return unflatten(_bind(flat, *arrays))
 
 
-compiled_in_float64 = Program(in_float64)
+compiled_in_float64 = SizedProgram(in_float64)
 
 
 def in_float64_unless(

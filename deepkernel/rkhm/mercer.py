@@ -11,8 +11,9 @@ from .. import linalg
 from ..checks import on_host, require_count, require_finite, require_key
 from ..kernels import Kernel
 from ..kernels.base import require_scalar_kernel
-from ..linalg.eigen import eigh
+from ..linalg.leading import leading_eigenpairs
 from ..linalg.memory import require_memory
+from ..programs import Program
 from .expansion import Expansion
 from .measures import EmpiricalMeasure
 
@@ -54,19 +55,31 @@ def mercer_expansion(
     measure = EmpiricalMeasure(points, weights)
     count, kernel = len(measure.points), require_scalar_kernel(kernel)
     require_memory(count, measure.points.dtype, 4, "Use fewer points.")
-    root = jnp.sqrt(measure.weights)
-    values, vectors = eigh(jnp.outer(root, root) * kernel.gram(measure.points))
-    resolved = (values > _RESOLVED * jnp.finfo(values.dtype).eps * values[-1]).sum()
+    if rank is not None and require_count(rank, "rank") > count:
+        raise ValueError(f"rank is {rank}, but {count} points give at most that many eigenvalues.")
+    gram = kernel.gram(measure.points)
+    values, coefficients, resolved = _eigenpairs(gram, measure.weights, int(rank or count))
     if rank is None:
         known = on_host(resolved)
         if known is None:
             raise ValueError("Under jit or vmap, mercer_expansion needs rank=.")
-        rank = int(known)
-    if require_count(rank, "rank") > count:
-        raise ValueError(f"rank is {rank}, but {count} points give at most that many eigenvalues.")
-    values = require_finite(
-        jnp.where(rank <= resolved, values[::-1][:rank], jnp.nan),
+        rank = max(1, int(known))
+        values, coefficients = values[:rank], coefficients[:, :rank]
+    require_finite(
+        values,
         f"{values.dtype} does not resolve {rank} eigenvalues here. Lower rank, or use float64.",
     )
-    coefficients = root[:, None] * vectors[:, ::-1][:, :rank] / values[None]
     return MercerExpansion(values, kernel, measure.points, coefficients)
+
+
+@Program
+def _eigenpairs(gram: Array, weights: Array, rank: int) -> tuple[Array, Array, Array]:
+    """The eigenvalues and the coefficients, NaN where unresolved; and how many are resolved."""
+    root = jnp.sqrt(weights)
+    values, vectors = leading_eigenpairs(jnp.outer(root, root) * gram, rank)
+    is_resolved = values > _RESOLVED * jnp.finfo(values.dtype).eps * values[0]
+    coefficients = root[:, None] * vectors / jnp.where(is_resolved, values, 1)[None]
+    values, coefficients = (
+        jnp.where(is_resolved[None], x, jnp.nan) for x in (values[None], coefficients)
+    )
+    return values[0], coefficients, is_resolved.sum()

@@ -8,6 +8,7 @@ from support.reference import assert_close, check_derivatives, normal, with_eige
 from deepkernel import linalg
 from deepkernel.linalg.basics import large_matmul
 from deepkernel.linalg.cholesky import unwhiten, vector_solvers
+from deepkernel.linalg.leading import leading_eigenpairs
 from deepkernel.sampling import round_keys, shuffled_indices, shuffled_on_host
 
 SPECTRA = {
@@ -126,3 +127,23 @@ def test_shuffle_draws_pairs_uniformly(size):
     first, second = np.asarray(jax.vmap(lambda key: shuffled_indices(key, size, 2))(keys)).T
     counts = np.bincount(first * size + second, minlength=size**2).reshape(size, size)
     assert stats.chisquare(counts[~np.eye(size, dtype=bool)]).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("decay", [0.7, 0.9999])  # the second is too slow to iterate
+def test_leading_eigenpairs(decay, rng, tolerance):
+    matrix = with_eigenvalues(rng, decay ** np.arange(130))
+    values, vectors = jax.jit(leading_eigenpairs, static_argnums=1)(jnp.asarray(matrix), 3)
+    assert_close(values, decay ** np.arange(3), tolerance / 10)
+    assert_close(matrix @ np.asarray(vectors), np.asarray(vectors) * np.asarray(values), tolerance)
+    assert_close(vectors.T @ vectors, np.eye(3), tolerance)
+
+
+@pytest.mark.slow
+def test_derivatives_of_leading_eigenpairs(rng, x64):
+    matrix, probe = with_eigenvalues(rng, 0.7 ** np.arange(130)), rng.normal(size=(130, 3))
+
+    def value(change):
+        values, vectors = leading_eigenpairs(matrix + (change + change.T) / 100, 3)
+        return (values * (probe * vectors).sum(axis=0) ** 2).sum()
+
+    check_derivatives(value, jnp.zeros((130, 130)), rng)
