@@ -106,12 +106,11 @@ def in_chunks(function: Function, X: Any, size: int) -> Any:
 
 
 class NotFinite(checks.NumericalError):
-    """Its arguments are the row, and any further remedies."""
+    """Its arguments are the row, and a remedy if one is known."""
 
     def __str__(self) -> str:
-        advice = (
-            f"The prediction for row {self.args[0]} is not finite. Check that the row is on the "
-            "training data's scale, that the model's parameters are finite, and that its kernels "
-            "are positive definite."
-        )
-        return " ".join([advice, *self.args[1:]])
+        advice = self.args[1:] or [
+            "Check that the row is on the training data's scale, that the model's parameters are "
+            "finite, and that its kernels are positive definite."
+        ]
+        return " ".join([f"The prediction for row {self.args[0]} is not finite.", *advice])

@@ -121,7 +121,8 @@ def _residuals(predictions: Any, targets: Any) -> Inexact[Array, "n ..."]:
     if predictions.ndim == 0 or predictions.shape != targets.shape:
         raise ValueError(
             f"The predictions have shape {predictions.shape} and the targets {targets.shape}. "
-            "Reshape the targets, or change the last layer's algebra to match them."
+            "Reshape the targets, or change the last layer to match them: its algebra, or under a "
+            "symmetry its dims, channels or outputs."
         )
     return as_inexact(predictions - targets)
 

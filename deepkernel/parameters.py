@@ -5,6 +5,7 @@ A parameter is a Paramax wrapper in a module's tree. Optimizers see its unconstr
 """
 
 import abc
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,11 @@ class Extensible(eqx.Module):
         for name in () if "_bypassed" in vars(cls) else cls._bypassed.keys() & vars(cls).keys():
             remedy = cls._bypassed[name]
             raise TypeError(f"Training would ignore {cls.__name__}.{name}. Instead, {remedy}.")
+
+    def _with(self, **fields: Any) -> Self:
+        """A copy with other fields, for which no constructor runs."""
+        vars(changed := copy.copy(self)).update(fields)
+        return changed
 
 
 class Parameter(paramax.AbstractUnwrappable[Array]):

@@ -50,6 +50,8 @@ def pf_norm_between(
 
     `normalized` first divides each Gram matrix by its mean diagonal.
     """
+    if len({gram_in.shape[2], gram_out.shape[2]} - {1}) == 2:
+        gram_in, gram_out = gram_in.scalar_factor(), gram_out.scalar_factor()
     (first, a_in), (second, a_out) = gram_in.split(), gram_out.split()
     if first.shape[2] == second.shape[2] == 1:
         matrix_factor = _matrix_factor(a_in, a_out, normalized)

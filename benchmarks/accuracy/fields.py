@@ -1,7 +1,8 @@
 """Circulant layers beside a Fourier neural operator on Burgers' equation, in the same time.
 
-Both train on the fields and their reflections, and both pick among four settings by a short run's
-error on the validation rows. Each run has a new process, so ours compiles within its time.
+Both train on the fields and their reflections, and both pick among eight settings by a short run's
+error on the validation rows, with 100 fields. Each run has a new process, so ours compiles within
+its time.
 """
 
 import itertools
@@ -19,12 +20,14 @@ from .. import structured
 from ..timing import fresh, optional_peer
 
 _BATCH, _DEPTH, _PILOT_STEPS = 8, 4, 200
-_SETTINGS = list(itertools.product((16, 32), (3e-3, 1e-2)))  # width and learning rate
+_WIDTHS, _RATES, _MODES = (16, 32), (3e-3, 1e-2), {"deepkernel": (0, 12), "FNO": (12, 24)}
 
 
-def circulant(X, Y, loss, *, seconds, width, rate, seed, batch_size):
+def circulant(X, Y, loss, *, seconds, width, rate, modes, seed, batch_size):
     start, key = time.perf_counter(), jax.random.key(seed)
-    model = dk.DeepRKHM.from_data(X, [dk.CirculantSpec(kernels.RBF(), width)] * _DEPTH, key=key)
+    model = dk.DeepRKHM.from_data(
+        X, [dk.CirculantSpec(kernels.RBF(), width, modes=modes)] * _DEPTH, key=key
+    )
     options = {"objective": dk.Objective(loss), "batch_size": batch_size, "key": key}
 
     def train(steps, *callbacks):
@@ -41,12 +44,12 @@ def circulant(X, Y, loss, *, seconds, width, rate, seed, batch_size):
     return result.model.predict, int(result.state.step)
 
 
-def run(name, folder, n, seconds, width, rate, seed):
+def run(name, folder, n, seconds, width, rate, modes, seed):
     task = structured.burgers(folder, n)
     fit = circulant if name == "deepkernel" else optional_peer("peers.fourier_operator").fit
     data, start = map(structured.with_reflections, task.train), time.perf_counter()
-    options = {"seconds": seconds, "width": width, "rate": rate, "seed": seed, "batch_size": _BATCH}
-    predict, steps = fit(*data, task.error, **options)
+    options = {"seconds": seconds, "width": width, "rate": rate, "modes": modes, "seed": seed}
+    predict, steps = fit(*data, task.error, batch_size=_BATCH, **options)
     took = time.perf_counter() - start
     errors = (task.error(np.asarray(predict(X)), Y) for X, Y in (task.validation, task.test))
     return *map(float, errors), steps, took
@@ -55,16 +58,16 @@ def run(name, folder, n, seconds, width, rate, seed):
 def main(folder: Path, seconds: float = 60, seeds: int = 2):
     names = ["deepkernel", *["FNO"] * bool(optional_peer("peers.fourier_operator"))]
     print(
-        "| Fields | Model | Width, rate | Test error, by seed | Steps | Seconds |\n"
+        "| Fields | Model | Width, rate, modes | Test error, by seed | Steps | Seconds |\n"
         + "|---" * 6
         + "|"
     )
     for name in names:
         trials = {
-            setting: fresh("accuracy.fields.run", name, folder, 100, seconds / 3, *setting, seeds)[
+            setting: fresh("accuracy.fields.run", name, folder, 100, seconds / 4, *setting, seeds)[
                 0
             ]
-            for setting in _SETTINGS
+            for setting in itertools.product(_WIDTHS, _RATES, _MODES[name])
         }
         best = min(trials, key=trials.get)
         print(f"{name} on the validation rows: {trials}", flush=True)

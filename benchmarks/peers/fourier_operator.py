@@ -11,7 +11,7 @@ from neuralop.models import FNO
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 
 
-def fit(X, Y, loss, *, seconds, width, rate, seed, batch_size, modes=12):
+def fit(X, Y, loss, *, seconds, width, rate, modes, seed, batch_size):
     """With no positional embedding it commutes with shifts, which then need no augmentation."""
     start = time.perf_counter()
     torch.manual_seed(seed)

@@ -36,10 +36,15 @@ class Kernel(AbstractKernel):
 
     def _over_group(self, action: Action, X: Array, Z: Array) -> Inexact[Array, "n m G"]:
         """`k(x, ρ(g) z)` for each element. NaN unless moving both samples leaves it unchanged."""
-        probes = jax.lax.stop_gradient(jnp.concatenate([X[:1], Z[:2]]))
+        ends = jnp.concatenate([X[:1], Z[-1:], action.moved(action.generating[0], Z[:1])])
+        # At several distances, since between far samples any kernel may vanish.
+        probes = jnp.concatenate([ends[:1] + t * (ends - ends[:1]) for t in (1, 0.1, 0.01, 0.001)])
+        probes = jax.lax.stop_gradient(probes)
         moved = jnp.stack([probes, *(action.moved(g, probes) for g in action.generating)])
         grams = jax.lax.stop_gradient(jax.vmap(self._gram)(moved, moved))
-        is_invariant = jnp.abs(grams - grams[:1]).max() <= _ASYMMETRY * jnp.abs(grams).max()
+        is_invariant = jnp.all(
+            jnp.abs(grams - grams[:1]) <= _ASYMMETRY * jnp.abs(grams).max(initial=0)
+        )
         return action.over_elements(self._gram, X, Z) * jnp.where(is_invariant, 1, jnp.nan)
 
     def _per_coordinate(self) -> list[tuple[str, Array]]:

@@ -151,7 +151,10 @@ class AbstractKernel(Extensible):
 
     def _overflow_remedy(self) -> str:
         remedies = [part._overflow_remedy() for part in self._parts()]
-        return " ".join(dict.fromkeys(remedies)) or "Rescale the inputs, or check its parameters."
+        return (
+            " ".join(dict.fromkeys(remedies))
+            or "Rescale the inputs, or check the kernel's parameters."
+        )
 
 
 class AbstractSum(AbstractKernel):

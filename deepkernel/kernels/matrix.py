@@ -1,7 +1,6 @@
 """Algebra-valued kernels: the interface, the separable kernel, sums and multiples."""
 
 import abc
-import copy
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -181,8 +180,7 @@ class Separable(StructuredKernel):
     def _reduced(self) -> AbstractKernel:
         if self._a is None:
             return self.kernel
-        vars(reduced := copy.copy(self)).update(_a=self.a, algebra=None)
-        return reduced
+        return self._with(_a=self.a, algebra=None)
 
 
 class MatrixSum(AbstractSum, StructuredKernel):

@@ -1,6 +1,5 @@
 """Kernels whose functions respect a symmetry of the data."""
 
-import copy
 from typing import Any, Self
 
 import equinox as eqx
@@ -16,6 +15,7 @@ from ..symmetries import Symmetry
 from .base import GramKernel, Kernel, Scaled, require_scalar_kernel
 from .common import AbstractKernel, checked_pair
 from .matrix import MatrixKernel, StructuredKernel
+from .stationary import Stationary
 
 
 class _Symmetric(AbstractKernel):
@@ -43,6 +43,8 @@ class _Symmetric(AbstractKernel):
         )
 
     def _informed_by(self, X: np.ndarray) -> Self:
+        if not self.symmetry._has_words and not isinstance(self.kernel, Stationary):
+            self.diag(X[:2])  # training could only tell that it is NaN, and not why
         return self._with(symmetry=self.symmetry._informed_by(X))
 
     def _invariant(self, X: Array, Z: Array | None) -> Array:
@@ -61,11 +63,7 @@ class _Symmetric(AbstractKernel):
         return self.symmetry._terms(X.shape[1:])
 
     def _overflow_remedy(self) -> str:
-        return f"{super()._overflow_remedy()} {self.symmetry._failure()}".strip()
-
-    def _with(self, **fields: Any) -> Self:
-        vars(changed := copy.copy(self)).update(fields)
-        return changed
+        return f"{self.symmetry._failure()} {super()._overflow_remedy()}".strip()
 
 
 class Invariant(_Symmetric, GramKernel, init=False):

@@ -60,6 +60,10 @@ class Layer(eqx.Module):
         """How many leading axes of a sample may have any length."""
         return 0
 
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str | None, str | None]:
+        """Under its symmetry: what it takes an input of `shape` for, and what an output is."""
+        return None, None
+
     def _stage(self, pushed: Array | None) -> Stage:
         if pushed is None:
             return Stage(self, None)

@@ -45,6 +45,9 @@ class CirculantLayer(PointwiseLayer):
     def _free_axes(self) -> int:
         return len(self.mixing.modes)
 
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str, str]:
+        return Shifts(self._free_axes)._forms(shape)
+
     def _apply(self, X: Array) -> Array:
         state, mixed = _Mixed(self.entry, self.mixing).both(X)
         gates = self.expansion._apply(jax.lax.collapse(mixed, 0, -1))

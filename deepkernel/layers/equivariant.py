@@ -33,6 +33,9 @@ class EquivariantLayer(KernelLayer, init=False):
         has_words = self.kernel.symmetry._has_words
         return self.kernel._as_invariant() if has_words else self.kernel, lambda c: c
 
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str | None, str | None]:
+        return self.kernel.symmetry._forms(shape)
+
     def _outputs(self, values: Array, X: Array) -> Array:
         symmetry = self.kernel.symmetry
         outputs = symmetry._combined(values, X, self.kernel._scales)

@@ -1,5 +1,6 @@
 """Learned circulant maps between channels, whose weights do not depend on the grid."""
 
+import dataclasses
 import itertools
 import math
 from typing import Any, Self
@@ -26,6 +27,7 @@ class Filter(eqx.Module):
 
     smooth: Any  # (1 + scales·(1 + dims), inputs, outputs)
     free: Any  # (2, frequencies, inputs, outputs), real and imaginary
+    grid: tuple[int, ...] = eqx.field(static=True)  # that it was built for
     modes: tuple[int, ...] = eqx.field(static=True)  # along each axis
 
     @classmethod
@@ -41,17 +43,18 @@ class Filter(eqx.Module):
         count = 1 + max(1, math.ceil(math.log2(max(grid) / 2))) * (1 + len(grid))
         kept = tuple(min(modes, (points + 1) // 2) for points in grid)
         smooth = jax.random.normal(key, (count, *channels)) * size / math.sqrt(count * channels[0])
-        return cls(smooth, jnp.zeros((2, len(_lowest(kept)), *channels)), kept)
+        return cls(smooth, jnp.zeros((2, len(_lowest(kept)), *channels)), grid, kept)
 
     def in_units(self, unit: Array) -> Self:
-        return type(self)(InUnits(unit * self.smooth, unit), InUnits(self.free, unit), self.modes)
+        smooth, free = InUnits(unit * self.smooth, unit), InUnits(self.free, unit)
+        return dataclasses.replace(self, smooth=smooth, free=free)
 
     def __call__(self, X: Float[Array, "n *grid inputs"]) -> Float[Array, "n *grid outputs"]:
         grid, axes = X.shape[1:-1], tuple(range(1, X.ndim - 1))
-        if any(points < 2 * modes - 1 for points, modes in zip(grid, self.modes, strict=True)):
+        if np.less(grid, self.grid).any():
             raise ValueError(
-                f"A grid of {grid} points is too coarse for this layer's {self.modes} modes. It "
-                "runs on the grid that it was built for, and on finer ones."
+                f"A grid of shape {grid} is too coarse for this layer, which runs on one of "
+                f"{self.grid} or on a finer one. Samples lie along axis 0."
             )
         spectrum = jnp.fft.rfftn(X, axes=axes)
         flat = jax.lax.collapse(spectrum, 1, X.ndim - 1)

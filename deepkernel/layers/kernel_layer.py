@@ -12,6 +12,7 @@ from .. import linalg
 from ..algebras import Algebra, Diagonal
 from ..checks import as_samples, is_traced, require_choice, require_finite, require_sample_shape
 from ..kernels.matrix import Action, MatrixKernel
+from ..kernels.symmetric import symmetric_parts
 from ..parameters import Extensible, compiled, value_of
 from ..rkhm import Expansion
 from .base import Layer, Stage
@@ -86,6 +87,10 @@ class KernelLayer(Layer, Extensible):
 
     def with_centers(self, centers: Any) -> Self:
         return dataclasses.replace(self, _centers=centers) if self._centers is None else self
+
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str | None, str | None]:
+        parts = symmetric_parts(self.kernel)
+        return parts[0].symmetry._forms(shape)[0] if parts else None, None
 
     def _stage(self, pushed: Array | None) -> Stage:
         layer, is_pushed = self.with_centers(pushed), self._centers is None

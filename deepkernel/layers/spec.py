@@ -127,7 +127,8 @@ class LayerSpec(Spec):
                 f"This symmetry gives outputs of shape {outputs}, which an algebra of size "
                 f"{algebra.dim} does not fit. Leave the algebra out."
             )
-        dtype = X.dtype if algebra is None else jnp.result_type(X, algebra.dtype)
+        dtype = symmetry._coefficient_dtype(X)
+        dtype = dtype if algebra is None else jnp.result_type(dtype, algebra.dtype)
         skip = (
             None if columns is None else jnp.eye(columns.shape[2], self.channels or 1, dtype=dtype)
         )

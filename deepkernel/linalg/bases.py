@@ -74,14 +74,15 @@ class Basis(abc.ABC):
         Only a function that factors and solves nothing may run `at_once` on a CPU. There, batched
         LAPACK calls wait for XLA's own threads, and as many of them as cores wait forever.
         """
-
-        def over(entries: tuple[Any, ...]) -> Any:
-            if at_once or by_platform(cpu=False, accelerator=True):
-                return jax.vmap(function)(*entries)
-            return jax.lax.map(lambda entry: function(*entry), entries)
-
         stacks = ([None] * len(self.layout) if each is None else each for each in pieces)
-        return tuple(map(over, zip(*stacks, strict=True)))
+        results: list[Any] = []
+        for entries in zip(*stacks, strict=True):
+            if at_once or by_platform(cpu=False, accelerator=True):
+                results.append(jax.vmap(function)(*entries))
+            else:
+                entries = _after(results[-1], entries) if results else entries
+                results.append(jax.lax.map(lambda entry: function(*entry), entries))
+        return tuple(results)
 
     def mapped(
         self, function: Callable[..., Array], values: Array, *pieces: Any, at_once: bool = False
@@ -94,3 +95,9 @@ class Basis(abc.ABC):
         counts = (pairs * (q if by_copy else 1) for pairs, _, q in self.layout)
         sums = [(x * n.astype(x.dtype)).sum() for x, n in zip(terms, counts, strict=True)]
         return jax.tree.reduce(jnp.add, sums)
+
+
+def _after(earlier: Any, arrays: Any) -> Any:
+    """The same arrays, which XLA must wait for: a user's `vmap` makes batched calls of any loop."""
+    zero = 0 * jax.tree.leaves(earlier)[0].ravel()[:1].real.sum()
+    return jax.tree.map(lambda x: x + zero.astype(x.dtype), arrays)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from ..programs import Program
-from .basics import adjoint, eigenpairs, matmul, one_by_one, safe_sqrt
+from .basics import adjoint, eigenpairs, matmul, safe_sqrt
 from .blocks import share_blocks
 from .cholesky import solve_lower
 from .derivatives import custom_jvp
@@ -133,19 +133,3 @@ def _pushforward(function: Any, pencil: _Pencil, tangent: Any) -> tuple[Array, A
     has_tangent = jax.tree.map(lambda leaf: leaf is not None, tangent, is_leaf=lambda x: x is None)
     moving, fixed = eqx.partition(pencil, has_tangent, is_leaf=lambda x: x is None)
     return jax.jvp(lambda moving: function(eqx.combine(moving, fixed)), (moving,), (tangent,))
-
-
-@custom_jvp
-def eigh(matrix: Inexact[Array, "n n"]) -> tuple[Float[Array, " n"], Inexact[Array, "n n"]]:
-    """`jnp.linalg.eigh`, where a tie does not spoil the other eigenvectors' derivatives."""
-    return one_by_one(eigenpairs)(matrix)
-
-
-@eigh.def_jvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    values, vectors = eigh(*primals)
-    change = matmul(adjoint(vectors), matmul(tangents[0], vectors))
-    gaps = values[None] - values[:, None]
-    tied = jnp.abs(gaps) <= jnp.finfo(gaps.dtype).eps * jnp.abs(values).max()
-    turn = jnp.where(tied, 0, 1 / jnp.where(tied, 1, gaps)) * change
-    return (values, vectors), (jnp.diagonal(change).real, matmul(vectors, turn))

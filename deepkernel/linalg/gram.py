@@ -59,7 +59,8 @@ class Gram(eqx.Module):
             rows = ", ".join(map(str, axes))
             raise ValueError(
                 f"This kernel's values are {size}×{size}, so y must have shape (n, {rows}) or "
-                f"(n, {rows}, k); got {shape}."
+                f"(n, {rows}, k); got {shape}. One number for each sample needs a scalar kernel, "
+                "such as kernels.Invariant."
             )
 
     def mv(self, vector: Inexact[Array, " md"]) -> Inexact[Array, " nd"]:
@@ -112,6 +113,10 @@ class Gram(eqx.Module):
 
     def system_of(self, pieces: Any) -> System:
         return pieces
+
+    def scalar_factor(self) -> "Gram":
+        """What stands for it beside an operator whose values have another size, if any does."""
+        return self
 
     def repeated(self, matrix: Inexact[Array, "n m"]) -> "Gram":
         """`matrix ⊗ I` of this operator's size, in the form that goes best with it."""

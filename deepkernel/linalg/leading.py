@@ -1,4 +1,4 @@
-"""A few leading eigenpairs of a large positive semidefinite matrix, by subspace iteration."""
+"""Leading eigenpairs of a Hermitian matrix, with derivatives that a tie elsewhere leaves intact."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from .basics import adjoint, eigenpairs, matmul
+from .basics import adjoint, eigenpairs, matmul, one_by_one
 from .derivatives import custom_jvp
 from .systems import linear_solve
 
@@ -20,11 +20,17 @@ _RESIDUAL = 20  # ulps of the largest eigenvalue, which a full decomposition lea
 def leading_eigenpairs(
     matrix: Inexact[Array, "n n"], rank: int
 ) -> tuple[Float[Array, " rank"], Inexact[Array, "n rank"]]:
-    """Largest first. Where the spectrum falls too slowly to iterate, all of it is computed."""
+    """Largest first. A few of many come by subspace iteration, if the spectrum falls fast enough,
+    and for that the matrix must be positive semidefinite.
+    """
     fixed = jax.lax.stop_gradient(matrix)
     is_large = len(matrix) >= _WORTH_ITERATING * (2 * rank + _SPARE)
-    pairs = _iterated(fixed, rank) if is_large else _first(rank, *eigenpairs(fixed))
-    return _with_derivative(matrix, *pairs)
+    values, vectors = (
+        _iterated(fixed, rank) if is_large else _first(rank, *one_by_one(eigenpairs)(fixed))
+    )
+    # Under nested `vmap`s, a derivative rule needs all its arguments batched along the same axes.
+    zeros = 0 * fixed[:, :rank]
+    return _with_derivative(matrix, values + zeros[0].real, vectors + zeros)
 
 
 def _first(rank: int, values: Array, vectors: Array) -> tuple[Array, Array]:
@@ -62,17 +68,18 @@ def _with_derivative(matrix: Array, values: Array, vectors: Array) -> tuple[Arra
 def _(primals: tuple[Array, ...], tangents: Any) -> tuple[Any, Any]:
     """An eigenvector turns toward all the others, so this takes the whole decomposition."""
     matrix, (values, vectors) = primals[0], _with_derivative(*primals)
-    others, axes = _first(len(matrix), *eigenpairs(jax.lax.stop_gradient(matrix)))
+    others, axes = _first(len(matrix), *one_by_one(eigenpairs)(jax.lax.stop_gradient(matrix)))
     gaps = others[None, : len(values)] - others[:, None]
-    gaps += others[0] * jnp.eye(*gaps.shape, dtype=gaps.dtype)
-    tied = jnp.abs(gaps) <= jnp.finfo(gaps.dtype).eps * others[0]  # these have no derivative
+    size = jnp.abs(others).max()
+    gaps += size * jnp.eye(*gaps.shape, dtype=gaps.dtype)
+    tied = jnp.abs(gaps) <= jnp.finfo(gaps.dtype).eps * size  # these have no derivative
 
     def along(X: Array) -> Array:
         return (vectors.conj() * X).sum(axis=0, keepdims=True)
 
     def gap(X: Array) -> Array:
         """`λ − A` on each column, made invertible along its own eigenvector."""
-        return X * values[None] - matmul(matrix, X) + others[0] * vectors * along(X)
+        return X * values[None] - matmul(matrix, X) + size * vectors * along(X)
 
     def solve(_: Any, rhs: Array) -> Array:
         return matmul(axes, jnp.where(tied, 0, 1 / gaps) * matmul(adjoint(axes), rhs))

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from ..checks import as_inexact
+from ..devices import by_platform
 from .basics import adjoint, eigenpairs, einsum, matmul, squared_modulus
 from .cholesky import inverse_from_factor, solve_lower, solve_upper, with_derivative
 from .derivatives import custom_jvp
@@ -218,7 +219,11 @@ class KroneckerSystem(System):
 
 
 def solve_blocks(blocks: Inexact[Array, "n d d"], values: Array) -> Inexact[Array, "n d k"]:
-    return values / blocks if blocks.shape[1] == 1 else jnp.linalg.solve(blocks, values)
+    if blocks.shape[1] == 1:
+        return values / blocks
+    # One at a time on a CPU, where batched LAPACK calls that run together can wait forever.
+    size = by_platform(cpu=None, accelerator=len(blocks))
+    return jax.lax.map(lambda pair: jnp.linalg.solve(*pair), (blocks, values), batch_size=size)
 
 
 def linear_solve(matvec: Any, solve: Any, rhs: Array, *matrices: Array) -> Array:

@@ -30,8 +30,13 @@ class Words(Sandwich):
         if shape[1:] != self.outputs:
             raise ValueError(
                 f"This symmetry gives outputs of shape {self.outputs} for these inputs, so y must "
-                f"have shape {('n', *self.outputs)}; got {shape}. Check the symmetry's options."
+                f"have shape {(shape[0], *self.outputs)}; got {shape}. Check the symmetry's "
+                "options, or for outputs that do not turn, use kernels.Invariant."
             )
+
+    def scalar_factor(self) -> Dense:
+        assert self.scalar is not None
+        return Dense(self.scalar)
 
     def dense(self) -> Array:
         return _scaled_products(self.left, self.right, self.scalar)

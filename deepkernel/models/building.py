@@ -48,7 +48,7 @@ def build_chain(
     points: Array, links: Sequence[Any], input_kernel: Any, free: bool, trains: bool, key: Array
 ) -> tuple[tuple[Any, ...], Any, MatrixKernel | None]:
     """The built links, the centers to push through them, and the kernel on the inputs."""
-    centers, chain = as_centers(points, trains), []
+    centers, chain, given = as_centers(points, trains), [], None
     input_kernel = None if input_kernel is None else frozen(input_kernel.adapted_to(points))
     keys = jax.random.split(key, len(links))
     for depth, link in enumerate(links):
@@ -59,7 +59,14 @@ def build_chain(
                 bare = build(own_centers=False)
                 fixed = bare.with_centers(as_centers(points, trains=False))
                 link = link if fixed is bare else fixed
-        chain.append(link)
+        taken, gives = link._forms(points.shape[1:]) if isinstance(link, Layer) else (None, None)
+        if given and taken and given != taken:
+            raise ValueError(
+                f"layers[{depth}] takes its input for {taken}, but the layer before it gives "
+                f"{given}, which breaks the symmetry. Give all layers the same dims, and an inner "
+                'layer under Rotations output="points".'
+            )
+        chain, given = [*chain, link], gives
         points = staged(paramax.unwrap(link), points).pushed
     are_used = any(isinstance(x, Layer) and x.with_centers(centers) is not x for x in chain)
     return tuple(chain), centers if are_used and not free else None, input_kernel

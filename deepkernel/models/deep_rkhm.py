@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,7 +14,9 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import checks, chunks
 from ..kernels import MatrixKernel, as_matrix_kernel
+from ..kernels.symmetric import symmetric_parts
 from ..layers.base import Layer, apply_link, staged, staged_with
+from ..linalg import in_float64
 from ..parameters import Extensible, compiled, frozen, is_fixed, value_of
 from ..programs import ONCE, Program
 from ..protocol import Model, Pass, expanded
@@ -73,6 +74,8 @@ class DeepRKHM(Model, Extensible):
             raise ValueError(f"X has shape {X.shape}; a model needs samples to take centers from.")
         checks.require_key(key)
         check_links(layers, input_kernel)
+        if isinstance(head, type):
+            raise TypeError(f"head must be a module, such as {head.__name__}(), not its class.")
         center_key, chain_key = Program(_two_keys, ONCE)(key)
         choice = centers if isinstance(centers, str) else None
         stays = choice == "all" or is_fixed(centers)
@@ -101,7 +104,8 @@ class DeepRKHM(Model, Extensible):
     def __call__(self, x: Any, *, key: PRNGKeyArray | None = None) -> Array:
         """The output for one sample. A key turns on dropout in the modules that have it."""
         X = checks.as_samples([x], "x")
-        if X.shape[2:] == self.input_shape and X.size > math.prod(self.input_shape):
+        pairs = itertools.zip_longest(self.input_shape, X.shape[2:], fillvalue=-1)
+        if X.ndim > 1 and all(n >= 0 and x in (n, None) for x, n in pairs) and X.shape[1] > 1:
             raise ValueError(
                 f"model(x) takes one sample; for a batch of {X.shape[1]}, use predict."
             )
@@ -187,8 +191,14 @@ class DeepRKHM(Model, Extensible):
         if as_penalty:
             stages[0] = (paramax.unwrap(frozen(stages[0][0])), X)
         stages = stages if per_layer else [stages[0], stages[-1]]
-        grams = itertools.pairwise(kernel._reduced()._between(X) for kernel, X in stages)
-        return jnp.stack([pf_norm_between(*pair, ridge, as_penalty) for pair in grams])
+        if symmetric_parts(stages):  # their largest eigenvalues would hide the ridge in float32
+            return in_float64(_norms_between, stages, ridge, as_penalty)
+        return _norms_between(stages, ridge, as_penalty)
+
+
+def _norms_between(stages: list[tuple[Any, Array]], ridge: Any, as_penalty: bool) -> Array:
+    grams = itertools.pairwise(kernel._reduced()._between(X) for kernel, X in stages)
+    return jnp.stack([pf_norm_between(*pair, ridge, as_penalty) for pair in grams])
 
 
 def _two_keys(key: PRNGKeyArray) -> tuple[PRNGKeyArray, ...]:

@@ -67,8 +67,15 @@ class Symmetry(Extensible):
 
     # For layers.
 
+    def _forms(self, shape: Shape) -> tuple[str | None, str | None]:
+        """What it takes an input of `shape` for, and what an output is. A chain's must agree."""
+        return None, None
+
     @abc.abstractmethod
     def _coefficient_shape(self, X: Array, channels: int | None) -> Shape: ...
+
+    def _coefficient_dtype(self, X: Array) -> Any:
+        return X.dtype
 
     def _combined(self, values: Array, X: Array, scales: Any) -> Array:
         """A layer's outputs, from the values of its expansion."""

@@ -1,6 +1,5 @@
 """Changes of the orthonormal basis that a matrix is written in."""
 
-import copy
 import functools
 import itertools
 from typing import Any, Self
@@ -15,7 +14,7 @@ from jaxtyping import Array
 from .. import linalg
 from ..checks import require_choice, require_count
 from ..linalg.derivatives import custom_jvp
-from ..linalg.eigen import eigh
+from ..linalg.leading import leading_eigenpairs
 from ..parameters import frozen
 from .continuous import ContinuousGroup
 
@@ -34,8 +33,8 @@ class Conjugation(ContinuousGroup):
 
     Args:
         degree: The most factors in a word, up to 4. An invariant has up to twice as many.
-        hermitian: Whether all inputs are, which makes a closed form far cheaper. Left out, a
-            closed-form model's `from_data` looks at its samples.
+        hermitian: Whether all inputs are, which makes a closed form far cheaper, and a layer's
+            outputs Hermitian. Left out, a closed-form model's `from_data` looks at its samples.
     """
 
     degree: int = eqx.field(static=True)
@@ -57,7 +56,7 @@ class Conjugation(ContinuousGroup):
         spread = jnp.sqrt(size * linalg.squared_modulus(offsets).mean())
         spread = jnp.where(spread > 0, spread, 1)
         some = offsets[:: -(-len(X) // _SPECTRA)] / spread
-        values = jax.vmap(eigh)((some + linalg.adjoint(some)) / 2)[0]
+        values = jax.vmap(lambda x: leading_eigenpairs(x, size)[0])(some + linalg.adjoint(some)) / 2
         knots = jnp.quantile(values, _LEVELS.astype(values.dtype))
         return self._with(_units=frozen(jnp.concatenate([jnp.stack([mean, spread]), knots])))
 
@@ -94,11 +93,17 @@ class Conjugation(ContinuousGroup):
         """Functions of a Hermitian matrix are sums of its eigenprojections."""
         if not self.hermitian:
             return None
-        vectors = eigh(self._products(x)("h"))[1].T
+        vectors = leading_eigenpairs(self._products(x)("h"), len(x))[1].T
         return vectors[:, :, None] * vectors.conj()[:, None]
 
     def _as_outputs(self, X: Array) -> Array:
         return X.reshape(len(X), X.shape[1] ** 2, 1)
+
+    def _coefficient_dtype(self, X: Array) -> Any:
+        return X.real.dtype if self.hermitian else X.dtype  # so that the outputs are Hermitian too
+
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str, str]:
+        return "a matrix", "a matrix"
 
     def _failure(self) -> str:
         if not self.hermitian:
@@ -129,10 +134,6 @@ class Conjugation(ContinuousGroup):
 
         return product
 
-    def _with(self, **fields: Any) -> Self:
-        vars(changed := copy.copy(self)).update(fields)
-        return changed
-
 
 def _size(shape: tuple[int, ...]) -> int:
     if len(shape) != 2 or shape[0] != shape[1]:
@@ -150,7 +151,7 @@ def _resolvents(h: Array, knots: Array) -> Array:
     """
     widths = jnp.maximum(2 * jnp.asarray(jnp.gradient(knots)), _LEAST_WIDTH)
     shifted = h[None] - (knots - 1j * widths)[:, None, None] * jnp.eye(len(h), dtype=h.dtype)[None]
-    values, vectors = eigh(jax.lax.stop_gradient(h))
+    values, vectors = leading_eigenpairs(jax.lax.stop_gradient(h), len(h))
     poles = jax.lax.stop_gradient(1 / (values[None] - (knots - 1j * widths)[:, None]))
     known = linalg.einsum("ai,ji,bi->jab", vectors, poles, vectors.conj())
     inverse = widths[:, None, None] * _inverse(shifted, known)

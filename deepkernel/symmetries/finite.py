@@ -90,6 +90,10 @@ class FiniteGroup(Symmetry):
             "its arguments, or it breaks the symmetry: use one of distances or inner products."
         )
 
+    def _forms(self, shape: Shape) -> tuple[str, str]:
+        form = f"a grid of shape {self.output_shape(shape)}"
+        return form, form
+
     def _coefficient_shape(self, X: Array, channels: int | None) -> Shape:
         return self.output_shape(X.shape[1:]) + (() if channels is None else (channels,))
 

@@ -1,13 +1,16 @@
 """Rigid motions of a set of points."""
 
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+import paramax
 from jaxtyping import Array
 
 from ..checks import require_choice
+from ..parameters import frozen
 from .continuous import ContinuousGroup
 
 _SOFTENING = 1e-4  # of the mean squared distance
@@ -26,19 +29,27 @@ class Rotations(ContinuousGroup):
     """
 
     output: str = eqx.field(static=True)
+    _unit: Any  # of length
 
     def __init__(self, output: str = "matrix") -> None:
         require_choice(output, OUTPUTS, "output")
-        self.output = output
+        self.output, self._unit = output, None
+
+    def adapted_to(self, X: Array) -> Self:
+        if self._unit is not None:
+            return self
+        largest = jnp.abs(jax.vmap(_bonds)(jax.lax.stop_gradient(X))).max()
+        return self._with(_unit=frozen(jnp.where(largest > 0, largest, 1)))
 
     def invariants(self, x: Array) -> Array:
-        lengths = _lengths(_bonds(x))
+        lengths = _lengths(_bonds(self._in_units(x)))
         return jnp.concatenate([lengths, jnp.log(lengths)])
 
     def words(self, x: Array) -> Array:
         """Made of the vectors between points and of their directions, so that training can single
         out the pairs that matter.
         """
+        x = self._in_units(x)
         bonds, (first, second) = _bonds(x), np.triu_indices(len(x), 1)
         lengths = _lengths(bonds)
         vectors = jnp.concatenate([bonds, bonds / lengths[:, None]])
@@ -51,6 +62,13 @@ class Rotations(ContinuousGroup):
         centered = x - x.mean(axis=0, keepdims=True)
         turns = centered[first, :, None] * centered[second, None]
         return jnp.concatenate([sizes, vectors[..., None] * vectors[:, None], turns - turns.mT])
+
+    def _in_units(self, x: Array) -> Array:
+        # Subtracting first keeps the digits of points that lie far from the origin.
+        return x if self._unit is None else (x - x[:1]) / paramax.unwrap(self._unit)
+
+    def _forms(self, shape: tuple[int, ...]) -> tuple[str, str]:
+        return "points", "points" if self.output == "points" else f"a {self.output}"
 
     def _as_outputs(self, X: Array) -> Any:
         if self.output != "points":

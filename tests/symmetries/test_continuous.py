@@ -84,6 +84,27 @@ def test_it_learns_the_square_root_of_a_matrix(rng, optimized):
         fitted.predict(b[:, :, :3])
 
 
+@pytest.mark.slow
+def test_the_unit_of_length_changes_nothing(rng):
+    case = continuous("points", rng, 5)
+    meters, plain = (process(case, unit * case.X).kernel.gram(unit * case.X) for unit in (1e-10, 1))
+    assert_close(meters, plain, 1e-4)
+
+
+@pytest.mark.slow
+def test_hermitian_centers_and_samples_have_derivatives(rng, x64):
+    X = continuous("hermitian", rng, 4).X
+    kernel = kernels.Equivariant(kernels.RBF(), symmetries.Conjugation())
+    model = gp.GaussianProcess.from_data(X, kernel, num_centers=2, key=jax.random.key(0))
+
+    def likelihood(change):
+        moved = dk.replace(model, lambda m: m.centers, model.centers + change + change.mT)
+        exact = gp.GaussianProcess(model.kernel).leave_one_out_error(moved.centers, X[2:])
+        return exact + moved.log_marginal_likelihood(X, X @ X)
+
+    check_derivatives(likelihood, jnp.zeros((2, 3, 3)), rng, order=1)
+
+
 def test_a_new_symmetry_is_one_class(rng):
     class Phase(symmetries.ContinuousGroup):
         def invariants(self, x):

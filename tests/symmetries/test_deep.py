@@ -44,11 +44,14 @@ def chain(name, rng):
     if name == "matrix":
         layers = [spec(symmetries.Rotations("points")), spec(case.symmetry, algebras.Full(3))]
         return case.X, layers, heads.Positive(), case.on_inputs, case.on_outputs
-    return case.X, [spec(case.symmetry)] * 2, heads.UnitTrace(), case.on_inputs, case.on_outputs
+    symmetry = symmetries.Conjugation(hermitian="hermitian" in name)
+    return case.X, [spec(symmetry)] * 2, heads.UnitTrace(), case.on_inputs, case.on_outputs
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["channels", "turns", "labels", "fields", "matrix", "complex"])
+@pytest.mark.parametrize(
+    "name", ["channels", "turns", "labels", "fields", "matrix", "complex", "complex hermitian"]
+)
 def test_a_chain_is_equivariant_before_and_after_training_and_saves(name, rng, path):
     X, layers, head, on_inputs, on_outputs = chain(name, rng)
     model = dk.DeepRKHM.from_data(X, layers, num_centers=5, head=head, key=KEY)
@@ -56,7 +59,10 @@ def test_a_chain_is_equivariant_before_and_after_training_and_saves(name, rng, p
     result = dk.fit(model, X, start + normal(rng, *start.shape), steps=20, key=KEY)
     assert result.history["loss"][-1] < result.history["loss"][0]
     dk.save(path, result.model)
-    for each in (model, dk.load(path), perturbed(result.model, rng)):
+    moved = perturbed(
+        result.model, rng, 0.3 * ("hermitian" not in name)
+    )  # its centers must stay so
+    for each in (model, dk.load(path), moved):
         assert_close(each.predict(on_inputs(X)), on_outputs(np.asarray(each.predict(X))), 2e-4)
     np.testing.assert_array_equal(dk.load(path).predict(X), result.model.predict(X))
 
@@ -89,6 +95,19 @@ def test_a_circulant_algebra_takes_and_gives_signals_with_their_norms(rng, x64):
     check_derivatives(lambda m: objective(m, (X, X))[0] + m.pf_norm(X), model, rng, order=1)
 
 
+@pytest.mark.slow
+def test_float32_models_resolve_their_pf_norms(rng):
+    X = np.cumsum(normal(rng, 100, 64), axis=1)
+    layer = dk.LayerSpec(kernels.Equivariant(kernels.RBF(), symmetries.Shifts()), init=0.0)
+    assert_close(dk.DeepRKHM.from_data(X, [layer] * 2, num_centers=4, key=KEY).pf_norm(X), 1, 1e-3)
+
+    X, layers, *_ = chain("matrix", rng)  # whose outputs differ in size
+    model = dk.DeepRKHM.from_data(X, layers, num_centers=4, key=KEY)
+    pairs = zip(model.layers, model.activations(X), strict=False)
+    grams = (reference.wide(layer.kernel.scalar_gram(inputs)) for layer, inputs in pairs)
+    assert_close(model.pf_norm(X), reference.pf_norm(*grams), 1e-3)
+
+
 def test_a_circulant_layer_runs_on_a_finer_grid(rng):
     def fields(points):
         angles = 2 * np.pi * np.arange(points) / points
@@ -100,7 +119,7 @@ def test_a_circulant_layer_runs_on_a_finer_grid(rng):
     assert abs(coarse[0] + coarse[0][np.arange(32) - 16]).max() > 1e-3, "it must not be linear"
     assert_close(model.forward(fields(96))[:, ::3], coarse, 1e-3)
     with pytest.raises(ValueError, match="too coarse"):
-        model.forward(fields(4))
+        model.forward(fields(16))
 
 
 @pytest.mark.parametrize("is_complex", [False, True])
@@ -129,6 +148,18 @@ def test_rectangular_outputs(name, rng, x64):
     )
     assert_close(model.forward(X), (gram @ c).reshape(4, 3, 5), 1e-9)
     assert_close(last.squared_norm(), np.linalg.norm(c.T @ gram @ c, 2), 1e-9)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [spec(symmetries.Rotations())] * 2,
+        [dk.CirculantSpec(kernels.RBF(), 2), spec(symmetries.Shifts())],
+    ],
+)
+def test_a_layer_that_misreads_the_one_before_it_is_refused(layers, rng):
+    with pytest.raises(ValueError, match="breaks the symmetry"):
+        dk.DeepRKHM.from_data(normal(rng, 4, 4, 3), layers, key=KEY)
 
 
 @pytest.mark.parametrize(

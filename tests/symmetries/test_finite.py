@@ -235,6 +235,14 @@ def test_what_breaks_the_symmetry_is_refused(call, message):
         call()
 
 
+def test_a_kernel_that_is_not_invariant_is_noticed_among_far_samples(rng):
+    weighted = kernels.RBF(2.0).compose(lambda x: x * jnp.arange(1.0, 5.0))
+    with pytest.raises(dk.NumericalError, match="breaks the symmetry"):
+        gp.KernelRidge.from_data(
+            100 * normal(rng, 3, 4), kernels.Equivariant(weighted, symmetries.Shifts())
+        )
+
+
 def test_a_lengthscale_for_each_orbit_is_accepted(rng):
     X, scales = normal(rng, 2, 3), np.array([2.0, 2.0, 0.5])
     scalar, group = reference.rbf(scales), generated([[1, 0, 2]], [1])

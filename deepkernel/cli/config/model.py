@@ -74,7 +74,7 @@ class DeepRKHMConfig(keys_of(DeepRKHM.from_data, _CENTERS, centers=Literal[CENTE
             groups = [Shifts()] if isinstance(spec, CirculantSpec) else []
             groups += [kernel.symmetry for kernel in symmetric_parts(spec)]
             only_shifts = all(isinstance(group, Shifts) for group in groups)
-            return ("size", "none", *["shared"] * only_shifts) if groups else None
+            return (*["shared"] * only_shifts, "size", "none") if groups else None
 
         first, last = self.layers[0].build(), self.layers[-1].build()
         targets = None if self.head or self.layers[-1].kernel.type == "invariant" else of(last)
