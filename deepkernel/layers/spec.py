@@ -92,8 +92,7 @@ class LayerSpec(Spec):
         kernel = self.kernel.adapted_to(centers)
         is_equivariant = isinstance(kernel, Equivariant)
         plan = self._equivariant_plan if is_equivariant else self._plan
-        shape, dtype, skip, unit = plan(paramax.unwrap(kernel), centers)
-        skip = skip if self.skip and not is_last else None
+        shape, dtype, skip, unit = plan(paramax.unwrap(kernel), centers, self.skip and not is_last)
         weights = self._starting_weights(
             (len(centers), *shape), dtype, skip is not None or is_last, key
         )
@@ -112,16 +111,17 @@ class LayerSpec(Spec):
             jitter=jitter(rows, centers.dtype, self.jitter, worst_case=True),
         )
 
-    # Each gives a coefficient's shape and dtype, the skip if there can be one, and its unit.
+    # Each gives a coefficient's shape and dtype, the skip if there is one, and its unit.
 
-    def _plan(self, kernel: Any, X: Array) -> tuple[Any, ...]:
-        skip = _starting_skip(X, output_algebra(kernel, self.algebra))
+    def _plan(self, kernel: Any, X: Array, has_skip: bool) -> tuple[Any, ...]:
+        skip = _starting_skip(X, output_algebra(kernel, self.algebra)) if has_skip else None
         unit = unit_of(X) if kernel._action(self.algebra) else jnp.ones(())
         return self.algebra.shape, self.algebra.dtype, skip, unit
 
-    def _equivariant_plan(self, kernel: Any, X: Array) -> tuple[Any, ...]:
+    def _equivariant_plan(self, kernel: Any, X: Array, has_skip: bool) -> tuple[Any, ...]:
         symmetry, algebra = kernel.symmetry, self.algebra
-        outputs, columns = symmetry.output_shape(X.shape[1:]), symmetry._as_outputs(X)
+        outputs = symmetry.output_shape(X.shape[1:])
+        columns = symmetry._as_outputs(X) if has_skip else None
         if algebra is not None and algebra.dim not in (outputs[0], math.prod(outputs)):
             raise ValueError(
                 f"This symmetry gives outputs of shape {outputs}, which an algebra of size "

@@ -153,6 +153,7 @@ def _resolvents(h: Array, knots: Array) -> Array:
     shifted = h[None] - (knots - 1j * widths)[:, None, None] * jnp.eye(len(h), dtype=h.dtype)[None]
     values, vectors = leading_eigenpairs(jax.lax.stop_gradient(h), len(h))
     poles = jax.lax.stop_gradient(1 / (values[None] - (knots - 1j * widths)[:, None]))
+    vectors = vectors.astype(poles.dtype)
     known = linalg.einsum("ai,ji,bi->jab", vectors, poles, vectors.conj())
     inverse = widths[:, None, None] * _inverse(shifted, known)
     adjoint = linalg.adjoint(inverse)
