@@ -15,6 +15,7 @@ from . import (
     rkhm,
     symmetries,
     training,
+    transfer,
 )
 from .checks import NumericalError
 from .layers import CirculantSpec, LayerSpec, PatchSpec
@@ -24,7 +25,7 @@ from .parameters import frozen, partition, positive, replace
 from .protocol import Model
 from .serialization import ModelFileError, load, save
 from .training import fit
-from .transfer import pf_norm
+from .transfer.norms import pf_norm
 from .version import __version__ as __version__
 
 __all__ = [
@@ -58,5 +59,6 @@ __all__ = [
     "save",
     "symmetries",
     "training",
+    "transfer",
     "unwrap",
 ]

@@ -10,6 +10,7 @@ from jax.core import Tracer
 from jaxtyping import Array, Inexact
 
 _NUMBERS_AT_ONCE = 2**20
+_DROP = "It must have no NaN or inf: drop the row, impute the value or rescale the data."
 
 
 class NumericalError(ArithmeticError):
@@ -153,7 +154,7 @@ def require_no_dates(values: Any, name: str) -> None:
             )
 
 
-def require_numbers(values: Any, name: str) -> np.ndarray:
+def require_numbers(values: Any, name: str, remedy: str = _DROP) -> np.ndarray:
     """`values` as an array, if it holds finite numbers along an axis of samples."""
     require_unmasked(values, name)
     require_no_dates(values, name)
@@ -162,11 +163,13 @@ def require_numbers(values: Any, name: str) -> np.ndarray:
         raise ValueError(f"{name} must hold numbers, not {values.dtype}. Encode it as numbers.")
     if values.ndim == 0:
         raise ValueError(f"{name} needs its samples along axis 0, but it is a single number.")
-    _require_finite_rows(values, values.dtype, name)
+    _require_finite_rows(values, values.dtype, name, remedy)
     return values
 
 
-def _require_finite_rows(values: np.ndarray, dtype: np.dtype, name: str) -> None:
+def _require_finite_rows(
+    values: np.ndarray, dtype: np.dtype, name: str, remedy: str = _DROP
+) -> None:
     stride = max(1, _NUMBERS_AT_ONCE // max(1, values[:1].size))
     for start in range(0, len(values), stride):
         with np.errstate(over="ignore"):
@@ -175,8 +178,7 @@ def _require_finite_rows(values: np.ndarray, dtype: np.dtype, name: str) -> None
         if not finite.all():
             where = np.unravel_index(np.argmin(finite), finite.shape)
             raise ValueError(
-                f"{name} has the value {rows[where]} in row {start + where[0]}. It must have no "
-                "NaN or inf: drop the row, impute the value or rescale the data."
+                f"{name} has the value {rows[where]} in row {start + where[0]}. {remedy}"
             )
 
 

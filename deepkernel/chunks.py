@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Shaped
 
 from . import checks, devices, linalg
-from .linalg.float64 import is_widened
-from .programs import Program
+from .linalg.float64 import compiled_in_float64, is_widened, widened
+from .programs import Program, SizedProgram, size_class
 
 Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
 
@@ -75,6 +76,43 @@ def _in_tiles(function: Function, X: Array, size: int, mesh: Mesh | None) -> Any
         if is_widened(function):
             return devices.joined(linalg.in_float64(linalg.map_tiles, function, size, X))
         return devices.joined(linalg.map_tiles(function, size, X))
+
+
+def mean_in_float64(function: Callable[..., Any], size: int, *arrays: Any) -> Any:
+    """`linalg.mean_tiles` of checked samples, which go to the device a tile at a time.
+
+    The results stay in float64.
+    """
+    if checks.is_traced((function, arrays)):
+        arrays = tuple(checks.with_all_digits(array, "X") for array in arrays)
+        return compiled_in_float64(linalg.mean_tiles, function, size, *arrays, rounded=False)
+    count, arrays = len(arrays[0]), tuple(map(np.asarray, arrays))
+    size, total = min(size, size_class(max(count, 256), per_doubling=1)), None
+    with jax.enable_x64():
+        function = widened(function)
+        for start in range(0, count, size):
+            rows = np.arange(start, start + size)
+            tiles = (x[rows % count].astype(np.result_type(x, np.float64)) for x in arrays)
+            # Waiting for the last tile keeps those that are queued from filling the memory.
+            arguments = jax.block_until_ready(total), (rows < count) / count, *tiles
+            if total is None:
+                shapes = eqx.filter_eval_shape(_evaluated, function, *arguments[1:])
+                arguments = (
+                    jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes),
+                    *arguments[1:],
+                )
+            total = _added(function, *arguments)
+    return total
+
+
+@Program
+def _evaluated(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+@SizedProgram
+def _added(function: Callable[..., Any], total: Any, *arguments: Any) -> Any:
+    return jax.tree.map(operator.add, total, _evaluated(function, *arguments))
 
 
 def host_rows(outputs: int) -> int:

@@ -58,6 +58,10 @@ class Model(eqx.Module):
         """The outputs that a metric scores, for a model that was trained on `training()`."""
         return self.predict
 
+    def _default_score(self, training: Callable[[], Any], X: Any, y: Any) -> Any:
+        """Its score on held-out data where no metric is given, or None for the objective's."""
+        return None
+
     def _float32_suffices(self, X: Array) -> Any:
         return True
 

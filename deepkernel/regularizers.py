@@ -27,7 +27,7 @@ from .models import DeepRKHM
 from .objective import PassReader, shared_pass
 from .parameters import compiled
 from .sampling import shuffled_indices
-from .transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge
+from .transfer.norms import DEFAULT_RIDGE, UNRESOLVED, check_ridge
 
 __all__ = ["GramSpectrum", "PerronFrobenius", "RKHMNorm"]
 

@@ -12,6 +12,7 @@ MODULES += [
     ".training",
     ".gp",
     ".rkhm",
+    ".transfer",
     ".linalg",
     ".bounds",
     ".datasets",

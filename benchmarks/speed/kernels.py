@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 
 import deepkernel as dk
 from deepkernel import gp, kernels
-from deepkernel.transfer import DEFAULT_RIDGE
+from deepkernel.transfer.norms import DEFAULT_RIDGE
 
 from ..timing import float64_error, median_seconds, optional_peer, relative_error, stopwatch
 

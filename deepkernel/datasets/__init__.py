@@ -3,7 +3,7 @@
 from .dataset import Dataset, digits, split
 from .files import read_array, read_table, write_predictions
 from .mnist_files import download_mnist, mnist, mnist_5k, mnist_from_folder
-from .synthetic import burgers, noisy_squares, squared_projections
+from .synthetic import burgers, noisy_squares, prinz, prinz_potential, squared_projections
 
 __all__ = [
     "Dataset",
@@ -14,6 +14,8 @@ __all__ = [
     "mnist_5k",
     "mnist_from_folder",
     "noisy_squares",
+    "prinz",
+    "prinz_potential",
     "read_array",
     "read_table",
     "split",

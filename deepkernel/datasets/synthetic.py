@@ -1,11 +1,16 @@
 """Synthetic problems. In the paper's two, only the training rows carry noise."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from .dataset import Dataset
 
 _FINE, _MODES, _STEPS = 256, 32, 500
 _VISCOSITY, _DURATION = 0.01, 0.5
+_BARRIERS = (0.8, 80.0, 0.0), (0.2, 80.0, 0.5), (0.5, 40.0, -0.5)  # height, sharpness, place
+_EULER_STEP, _STEPS_PER_FRAME = 1e-4, 100
 
 
 def squared_projections(
@@ -60,3 +65,28 @@ def burgers(train: int = 100, test: int = 200, points: int = 64, *, seed: int) -
         u = decay**2 * (u + a / 6) + decay * (b + c) / 3 + d / 6
     X, y = (np.fft.irfft(field)[:, :: _FINE // points] for field in (start, u))
     return Dataset(X[:train], y[:train], X[train:], y[train:], is_classification=False)
+
+
+def prinz_potential(x: Any) -> np.ndarray:
+    """`V = 4(x⁸ + 0.8e^{−80x²} + 0.2e^{−80(x−0.5)²} + 0.5e^{−40(x+0.5)²})`, which has four wells."""
+    x = np.asarray(x)
+    return 4 * (x**8 + sum(h * np.exp(-s * (x - place) ** 2) for h, s, place in _BARRIERS))
+
+
+def prinz(frames: int = 20_000, *, seed: int) -> np.ndarray:
+    """A trajectory `(frames,)` of `dx = −V′dt + 2dW` in `prinz_potential`, with a frame each 0.01.
+
+    Its slowest modes decay at the rates 4.235, 21.42 and 35.74. The potential is from Prinz et al.,
+    J. Chem. Phys. 134, 174105 (2011).
+    """
+    rng, x, trajectory = np.random.default_rng(seed), 0.0, np.empty(frames)
+    for frame in range(frames):
+        for kick in rng.normal(0, 2 * _EULER_STEP**0.5, _STEPS_PER_FRAME).tolist():
+            force = -8 * x**7
+            for height, sharpness, place in _BARRIERS:
+                force += (
+                    2 * height * sharpness * (x - place) * math.exp(-sharpness * (x - place) ** 2)
+                )
+            x += 4 * _EULER_STEP * force + kick
+        trajectory[frame] = x
+    return trajectory

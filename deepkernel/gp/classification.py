@@ -16,9 +16,10 @@ from ..kernels.base import Kernel, require_scalar_kernel
 from ..linalg.float64 import rounded
 from ..linalg.memory import require_memory
 from ..parameters import compiled
+from ..rkhm.closed_form import ClosedFormModel
 from ..rkhm.expansion import Expansion, Precise
 from . import objectives
-from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel
+from .base import GRADIENT_COPIES, SOLVE_COPIES
 from .precision import float32_resolves, recomputed, solved
 
 _MAX_NEWTON_STEPS = 100

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .base import ClosedFormModel
+from ..rkhm.closed_form import ClosedFormModel
 
 
 def negative_log_marginal_likelihood(

@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import checks, chunks, linalg, losses
 from ..kernels import Kernel
+from ..kernels.precision import precisely
 from ..linalg.float64 import rounded
 from ..linalg.memory import require_memory
 from ..rkhm import Expansion, Measure
 from .base import SOLVE_COPIES
 from .draws import gaussian_draws
-from .precision import own_blocks, precisely, recomputed
+from .precision import own_blocks, recomputed
 
 NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
 _IN_CHUNKS = "mean_and_variance works in chunks."

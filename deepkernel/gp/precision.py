@@ -1,7 +1,6 @@
 """The precision that a closed form needs: float32 where that gives its answer, else float64."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,8 +13,10 @@ from jaxtyping import Array, Bool, Float
 
 from .. import linalg
 from ..checks import NumericalError, on_host, paired_samples, with_all_digits
+from ..kernels.precision import TIED_TO_FLOAT32, can_widen
 from ..linalg.bases import WHOLE
-from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened, widened
+from ..linalg.derivatives import without_derivative
+from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened
 from ..linalg.jitter import jitter
 from ..parameters import compiled
 from ..programs import Program
@@ -28,9 +29,8 @@ _NEGLIGIBLE = 1e-6  # of a variance
 _PILOT_ROWS, _MEASURED_ROWS = 256, 16
 _SMALL = 256  # rows, up to which compiling a float32 branch as well costs more than it saves
 _CANNOT_WIDEN = (
-    "Float32 cannot resolve so little noise beside this kernel, and the kernel's own code fixes a "
-    "dtype, calls out of JAX or draws random numbers, so it has no float64 form. Raise the noise "
-    "or ridge, keep such arrays as fields of an Equinox module, or enable jax_enable_x64."
+    f"Float32 cannot resolve so little noise beside this kernel, and {TIED_TO_FLOAT32} Or raise "
+    "the noise or ridge."
 )
 
 
@@ -57,11 +57,6 @@ def solved(
     return compiled_in_float64(function, model, *data, rounded=result != "model")
 
 
-def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any) -> Any:
-    """In float64, if `kernel` can be evaluated so on samples like `X`."""
-    return (compiled_in_float64 if can_widen(kernel, X) else compiled)(function, *arguments)
-
-
 @Program
 def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any) -> Array:
     try:
@@ -72,29 +67,8 @@ def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any)
 
 @Program
 def _float32_suffices(model: Any, X: Array) -> Bool[Array, ""]:
-    arrays, rest = eqx.partition(model, eqx.is_array)
-    arrays, X = jax.lax.stop_gradient((arrays, X))
-    return eqx.combine(arrays, rest)._float32_suffices(X)
-
-
-def can_widen(kernel: Any, X: Array) -> bool:
-    """Whether it is the same function in float64. A user's code may be tied to float32, call out
-    of JAX, or draw random numbers, which differ with the dtype.
-    """
-    if jax.enable_x64.value or is_widened(kernel):
-        return True
-    return _can_widen(kernel, jax.ShapeDtypeStruct((2, *X.shape[1:]), X.dtype))
-
-
-@Program
-def _can_widen(kernel: Any, samples: jax.ShapeDtypeStruct) -> bool:
-    with jax.enable_x64():
-        kernel, X = widened((kernel, jnp.zeros(samples.shape, samples.dtype)))
-        try:
-            program = jax.make_jaxpr(lambda X: _matrix(kernel._reduced(), X))(X)
-        except TypeError:
-            return False
-    return not re.search(r"\b(random_bits|threefry2x32|pure_callback)\b", str(program))
+    model, X = without_derivative((model, X))
+    return model._float32_suffices(X)
 
 
 def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = None) -> Any:

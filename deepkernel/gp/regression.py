@@ -10,60 +10,32 @@ import numpy as np
 import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .. import checks, linalg
+from .. import checks
 from ..checks import as_samples, on_host, require_count, require_sample_shape
 from ..kernels import Kernel
+from ..kernels.precision import precisely
 from ..linalg.memory import require_memory
-from ..parameters import InUnits, Positive, compiled, is_fixed, positive_scalar, value_of
+from ..parameters import Positive, compiled, is_fixed, positive_scalar, value_of
 from ..rkhm import Expansion
-from ..rkhm.centers import as_centers, random_centers
+from ..rkhm.closed_form import OnCenters
 from . import objectives
-from .base import GRADIENT_COPIES, SOLVE_COPIES, ClosedFormModel, checked_kernel
+from .base import GRADIENT_COPIES, SOLVE_COPIES
 from .draws import gaussian_draws
 from .inference import Exact, Inference
 from .iterative import ridge_coefficients
 from .posterior import NOT_FINITE, Posterior
-from .precision import float32_resolves, is_negligible, least_noise, precisely, solved
+from .precision import float32_resolves, is_negligible, least_noise, solved
 from .sparse import Sparse
 
 _NEGLIGIBLE_NATS = 0.02
 _TINY = 1e-30
 
 
-class Regressor(ClosedFormModel):
+class Regressor(OnCenters):
     """A kernel, and for the sparse form its centers.
 
     Targets may have any shape. With a kernel of `d×d` values they are `(n, d)` or `(n, d, k)`.
     """
-
-    _centers: InUnits | None
-    centers = value_of("_centers")
-
-    def __init__(self, kernel: Any, centers: Any) -> None:
-        self.kernel, self._centers = checked_kernel(kernel), None
-        if centers is not None:
-            points = as_samples(paramax.unwrap(centers), "centers")
-            self._centers = as_centers(points, trains=not is_fixed(centers))
-
-    @classmethod
-    def from_data(
-        cls,
-        X: Any,
-        kernel: Any,
-        *,
-        num_centers: int | None = None,
-        key: PRNGKeyArray | None = None,
-        **options: Any,
-    ) -> Self:
-        """Set each lengthscale that was left out from `X`, one per coordinate.
-
-        With `num_centers` and a key, take that many samples as centers. `options` go to the
-        constructor.
-        """
-        X = as_samples(X, "X")
-        if num_centers is not None:
-            options["centers"] = random_centers(X, num_centers, key)
-        return super().from_data(X, kernel, **options)
 
     @abc.abstractmethod
     def _noise(self, samples: int) -> Array: ...
@@ -234,14 +206,10 @@ def _prior_draws(kernel: Any, X: Array, count: int, key: PRNGKeyArray, dtype: An
     gram = paramax.unwrap(kernel)._reduced()._between(X)
     if len(X) == 0:
         return jnp.zeros((count, 0, *gram.value_shape), X.dtype)
-    covariance = gram.of_pieces(gram.basis.each(_dense, gram.pieces, at_once=True))
+    covariance = gram.blockwise(jnp.positive, at_once=True)
     require_memory(covariance.factor_rows, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
     mean, scale = jnp.zeros((len(X), *gram.value_shape)), gram.largest_variance
     return gaussian_draws(mean, covariance, scale, count, key, dtype)
-
-
-def _dense(gram: linalg.Gram) -> linalg.Dense:
-    return linalg.Dense(gram.dense(), gram.shape[2])
 
 
 def _iterate(tolerance: float, max_passes: int, model: Regressor, X: Array, y: Array) -> Expansion:

@@ -1,6 +1,7 @@
 """Scalar kernels, and the ways to combine them."""
 
 import abc
+import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from jaxtyping import Array, Inexact
 from .. import linalg
 from ..checks import as_inexact
 from ..groups import Action
+from ..protocol import Model
 from .common import AbstractKernel, AbstractMultiple, AbstractSum
 
 _ASYMMETRY = 1e-3  # of the largest value, which rounding explains
@@ -141,7 +143,13 @@ class Composed(GramKernel):
         # A kernel is a function of its inputs, so dropout is off.
         transform = eqx.nn.inference_mode(paramax.unwrap(self._transform))
         with jax.default_matmul_precision("highest"):
-            return as_inexact(jax.vmap(transform)(X))
+            on_batch = transform.forward if isinstance(transform, Model) else jax.vmap(transform)
+            return as_inexact(on_batch(X))
+
+    def _on_features(self, *samples: Array) -> tuple[AbstractKernel, list[Array]]:
+        """In one call, which compiles once."""
+        edges = list(itertools.accumulate(map(len, samples[:-1])))
+        return self.kernel._on_features(*jnp.split(self._features(jnp.concatenate(samples)), edges))
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         features = self._features

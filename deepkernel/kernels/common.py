@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import paramax
 from jaxtyping import Array, Inexact
 
 from ..checks import (
@@ -137,6 +138,14 @@ class AbstractKernel(Extensible):
         """This kernel, less a factor `I` that only repeats it for each output."""
         return self
 
+    def _without_matrix(self) -> "AbstractKernel":
+        """This kernel, less any constant matrix factor."""
+        return self
+
+    def _on_features(self, *samples: Array) -> tuple["AbstractKernel", list[Array]]:
+        """A kernel and samples with the same Gram matrices, once each sample's own work is done."""
+        return self, list(samples)
+
     def _between(self, X: Array, Z: Array | None = None) -> Gram:
         """`operator`, for samples whose values have been checked."""
         return compiled(self._formed, *alike(X, Z))
@@ -184,6 +193,24 @@ class AbstractMultiple(AbstractKernel):
 
     def _pair_cost(self, X: Array) -> int:
         return self.kernel._pair_cost(X)
+
+
+def checked_kernel(kernel: Any) -> AbstractKernel:
+    require_type(kernel, AbstractKernel, "kernel", "a kernel, such as kernels.RBF()")
+    return kernel
+
+
+def are_one_kernel(*kernels: AbstractKernel) -> bool:
+    """To the digits of float32, and as far as their values are known."""
+    pairs = (jax.tree.flatten(paramax.unwrap(kernel)._reduced()) for kernel in kernels)
+    (left, structure), (right, other) = pairs
+
+    def are_equal(a: Any, b: Any) -> bool:
+        if not (eqx.is_array(a) and eqx.is_array(b)):
+            return bool(a == b)
+        return a.shape == b.shape and (is_traced((a, b)) or np.allclose(a, b, 1e-5, 1e-30))
+
+    return structure == other and all(map(are_equal, left, right))
 
 
 def alike(X: Array, Z: Array | None) -> tuple[Array, Array | None]:

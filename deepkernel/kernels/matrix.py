@@ -182,6 +182,9 @@ class Separable(StructuredKernel):
             return self.kernel
         return self._with(_a=self.a, algebra=None)
 
+    def _without_matrix(self) -> AbstractKernel:
+        return self.kernel
+
 
 class MatrixSum(AbstractSum, StructuredKernel):
     """`left(x, y) + right(x, y)`. A scalar kernel `κ` stands for `κ·I`."""

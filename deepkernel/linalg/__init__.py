@@ -7,6 +7,6 @@ from .eigensolve import Hermitian
 from .float64 import in_float64, in_one_precision
 from .gram import Dense, Gram, Kronecker
 from .systems import System
-from .tiling import map_rows, map_tiles, sum_tiles, tile_rows
+from .tiling import map_rows, map_tiles, mean_tiles, sum_tiles, tile_rows
 
 __all__ = ["Dense", "Gram", "Kronecker", "System", "safe_sqrt"]

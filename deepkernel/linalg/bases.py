@@ -31,6 +31,14 @@ class Whole:
     def join(self, pieces: Any, like: Array) -> Array:
         return pieces
 
+    def mapped(
+        self, function: Callable[..., Array], values: Array, *pieces: Any, at_once: bool = False
+    ) -> Array:
+        return function(values, *pieces)
+
+    def listed(self, values: Any) -> Array:
+        return values
+
     def total(self, terms: Any, *, by_copy: bool) -> Array:
         return terms
 
@@ -89,6 +97,11 @@ class Basis(abc.ABC):
     ) -> Array:
         """`function` of each block's part of `values`, and of its entries in `pieces`."""
         return self.join(self.each(function, self.split(values), *pieces, at_once=at_once), values)
+
+    def listed(self, values: Stacks) -> Float[Array, " all"]:
+        """Each block's row of numbers, as often as that block stands in the whole matrix."""
+        rows = zip(values, self.layout, strict=True)
+        return jnp.concatenate([jnp.repeat(x, n * q, axis=0).ravel() for x, (n, _, q) in rows])
 
     def total(self, terms: Stacks, *, by_copy: bool) -> Float[Array, ""]:
         """The sum of a number for each block, over the whole matrix."""

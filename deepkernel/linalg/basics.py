@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
@@ -77,6 +78,17 @@ def one_by_one(function: Any) -> Any:
 
 def adjoint(matrix: Inexact[Array, "*batch p q"]) -> Inexact[Array, "*batch q p"]:
     return matrix.mT.conj()
+
+
+def phases(columns: Any) -> Any:
+    """The row of factors that make each column's largest entry positive. It may be NumPy's."""
+    largest = columns[abs(columns).argmax(axis=0), np.arange(columns.shape[1])][None]
+    largest = largest + (largest == 0)
+    return abs(largest) / largest
+
+
+def oriented(columns: Inexact[Array, "n k"]) -> Inexact[Array, "n k"]:
+    return columns * phases(columns)
 
 
 def squared_modulus(x: Inexact[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 
 
 class custom_jvp:
@@ -24,3 +25,15 @@ class custom_jvp:
 
     def def_jvp(self, rule: Callable[..., Any]) -> None:
         self._custom.def_jvp(rule)
+
+
+def pushforward(function: Callable[[Any], Any], tree: Any, tangent: Any) -> tuple[Any, Any]:
+    """`jax.jvp` in the leaves that have a tangent."""
+    has_tangent = jax.tree.map(lambda leaf: leaf is not None, tangent, is_leaf=lambda x: x is None)
+    moving, fixed = eqx.partition(tree, has_tangent, is_leaf=lambda x: x is None)
+    return jax.jvp(lambda moving: function(eqx.combine(moving, fixed)), (moving,), (tangent,))
+
+
+def without_derivative(tree: Any) -> Any:
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    return eqx.combine(jax.lax.stop_gradient(arrays), rest)

@@ -7,7 +7,6 @@ one projected linear solve.
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
@@ -16,7 +15,7 @@ from ..programs import Program
 from .basics import adjoint, eigenpairs, matmul, safe_sqrt
 from .blocks import share_blocks
 from .cholesky import solve_lower
-from .derivatives import custom_jvp
+from .derivatives import custom_jvp, pushforward, without_derivative
 from .eigensolve import FACTOR_LIMIT, Hermitian, find_top_eigenvector, solve_iteratively
 from .gram import Gram
 
@@ -40,8 +39,7 @@ def generalized_top_eigenvalue(a: Hermitian, b: Hermitian) -> Float[Array, ""]:
 
         pieces = (None if side.gram is None else side.gram.pieces for side in (a, b))
         return jnp.concatenate(grams[0].basis.each(top, *pieces)).max()
-    arrays, rest = eqx.partition((a, b), eqx.is_inexact_array)
-    vector, trusted = find_top_eigenvector(*eqx.combine(jax.lax.stop_gradient(arrays), rest))
+    vector, trusted = find_top_eigenvector(*without_derivative((a, b)))
     return _eigenvalue((a, b), jnp.where(trusted, vector, jnp.nan))
 
 
@@ -73,7 +71,7 @@ def _eigenvalue(pencil: _Pencil, vector: Array) -> Array:
 def _(primals: tuple[_Pencil, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     pencil, found = primals
     vector = _eigenvector(pencil, found)
-    value, change = _pushforward(lambda pencil: _quotient(pencil, vector), pencil, tangents[0])
+    value, change = pushforward(lambda pencil: _quotient(pencil, vector), pencil, tangents[0])
     return value, change
 
 
@@ -89,7 +87,7 @@ def _(primals: tuple[_Pencil, Array], tangents: tuple[Any, Any]) -> tuple[Array,
     a, b = pencil
     vector = _eigenvector(pencil, found)
     value = _quotient(pencil, vector)
-    _, force = _pushforward(
+    _, force = pushforward(
         lambda pencil: pencil[0].mv(vector) - value * pencil[1].mv(vector), pencil, tangents[0]
     )
     # Lengths of the eigenvector are immaterial, so only the part of `force` off it counts.
@@ -126,10 +124,3 @@ def _solve_off_ties(gap: Any, b: Hermitian, value: Array, rhs: Array) -> Array:
     directions = matmul(adjoint(whiten), directions)
     inverse_gaps = jnp.where(gaps > tie, 1 / gaps, 0)
     return matmul(directions, inverse_gaps * matmul(adjoint(directions), rhs))
-
-
-def _pushforward(function: Any, pencil: _Pencil, tangent: Any) -> tuple[Array, Array]:
-    """`jax.jvp` in the leaves that have a tangent."""
-    has_tangent = jax.tree.map(lambda leaf: leaf is not None, tangent, is_leaf=lambda x: x is None)
-    moving, fixed = eqx.partition(pencil, has_tangent, is_leaf=lambda x: x is None)
-    return jax.jvp(lambda moving: function(eqx.combine(moving, fixed)), (moving,), (tangent,))

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -114,6 +115,18 @@ class Gram(eqx.Module):
     def system_of(self, pieces: Any) -> System:
         return pieces
 
+    def blockwise(
+        self, function: Callable[..., Array], *others: "Gram", at_once: bool = False
+    ) -> "Gram":
+        """`function` of each block's matrix, and of those of operators with the same blocks."""
+
+        def stored(*blocks: Gram) -> Dense:
+            return Dense(function(*(block.dense() for block in blocks)), blocks[0].shape[2])
+
+        pieces = (gram.pieces for gram in (self, *others))
+        result = self.of_pieces(self.basis.each(stored, *pieces, at_once=at_once))
+        return dataclasses.replace(result, outputs=self.value_shape) if result.is_dense else result
+
     def scalar_factor(self) -> "Gram":
         """What stands for it beside an operator whose values have another size, if any does."""
         return self
@@ -146,7 +159,12 @@ class Dense(Gram):
 
     matrix: Inexact[Array, "N M"]
     block: int = eqx.field(static=True, default=1)
+    outputs: tuple[int, ...] = eqx.field(static=True, default=(), kw_only=True)  # their own shape
     is_dense: ClassVar[bool] = True
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return self.outputs or super().value_shape
 
     @property
     def shape(self) -> tuple[int, int, int]:

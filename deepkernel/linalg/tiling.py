@@ -70,6 +70,12 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
     return jax.lax.scan(add, total, whole)[0]
 
 
+def mean_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array) -> PyTree[Array]:
+    """The same for a `function` that takes first each row's share of the whole."""
+    count = len(arrays[0])
+    return sum_tiles(function, size, jnp.full(count, 1 / count, arrays[0].real.dtype), *arrays)
+
+
 def tiled_product(
     product: Callable[..., Array], X: Array, Z: Array | None, c: Array, cost: int = 1
 ) -> Array:

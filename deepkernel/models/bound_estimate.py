@@ -12,7 +12,7 @@ from ..layers import Layer
 from ..layers.kernel_layer import NORM_KINDS
 from ..programs import Program
 from ..protocol import expanded
-from ..transfer import DEFAULT_RIDGE
+from ..transfer.norms import DEFAULT_RIDGE
 from .deep_rkhm import DeepRKHM
 
 

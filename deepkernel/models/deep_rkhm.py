@@ -1,6 +1,7 @@
 """The deep RKHM: a chain of kernel layers and its Perron–Frobenius norms."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -14,13 +15,15 @@ from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import checks, chunks
 from ..kernels import MatrixKernel, as_matrix_kernel
+from ..kernels.precision import can_widen
 from ..kernels.symmetric import symmetric_parts
 from ..layers.base import Layer, apply_link, staged, staged_with
 from ..linalg import in_float64
 from ..parameters import Extensible, compiled, frozen, is_fixed, value_of
 from ..programs import ONCE, Program
 from ..protocol import Model, Pass, expanded
-from ..transfer import DEFAULT_RIDGE, UNRESOLVED, check_ridge, pf_norm_between
+from ..transfer import PFOperator
+from ..transfer.norms import DEFAULT_RIDGE, UNRESOLVED, check_ridge, pf_norm_between
 from .building import PushedCenters, build_chain, check_links, choose_centers
 
 _SLIGHT = 2**24  # differences between centers, which take less time than optimizing their loops
@@ -143,6 +146,33 @@ class DeepRKHM(Model, Extensible):
         X, options = checks.as_samples(X, "X"), (check_ridge(ridge), per_layer, as_penalty)
         return checks.require_finite(compiled(_pf_norms_on, self, X, *options), UNRESOLVED)
 
+    def pf_operator(
+        self,
+        X: Any,
+        ridge: Any = DEFAULT_RIDGE,
+        *,
+        layer: int | None = None,
+        rank: int | None = None,
+    ) -> PFOperator:
+        """The chain's Perron–Frobenius operator, with its spectrum on the span of the samples `X`.
+
+        Args:
+            X: The model's inputs, whichever operator is asked for.
+            ridge: As in `pf_norm`.
+            layer: Take instead the operator of `pf_norms(X)[layer]`, from one kernel to the next.
+            rank: How many singular values to find. By default all, up to 256.
+        """
+        X, count = checks.as_samples(X, "X"), len(self._pf_kernels()) - 1
+        if layer is not None:
+            if count == 0:
+                raise ValueError("A model with one kernel has no next one. Leave layer out.")
+            checks.require_choice(layer, range(-count, count), "layer")
+        ends = (0, count) if layer is None else (int(layer) % count, int(layer) % count + 1)
+        rank = None if rank is None else checks.require_count(rank, "rank")
+        operator = compiled(_pf_operator_on, self, X, check_ridge(ridge), ends, rank)
+        checks.require_finite(operator.singular_values, UNRESOLVED)
+        return operator
+
     def expanded(self) -> Self:
         """The same function with explicit centers and raw coefficients in every layer.
 
@@ -176,24 +206,42 @@ class DeepRKHM(Model, Extensible):
         is_clean = key is None or all(isinstance(link, Layer) for link in chain)
         return Pass(model, outputs, activations if is_clean else (), grams)
 
-    def _pf_norms(self, activations: Any, ridge: Any, per_layer: bool, as_penalty: bool) -> Array:
+    def _pf_kernels(self) -> list[tuple[Any, int]]:
+        """Each kernel that the operators pass through, and the depth of its inputs."""
         if not isinstance(self.chain[0], Layer) and self.input_kernel is None:
             raise ValueError(
                 "The first link is not a kernel layer, so Perron–Frobenius norms need a kernel on "
                 "the inputs: pass input_kernel= to from_data."
             )
-        X, links = activations[0], zip(self.chain, activations, strict=False)
-        stages = [(link.input_kernel, inputs) for link, inputs in links if isinstance(link, Layer)]
-        if self.input_kernel is not None:
-            stages.insert(0, (self.input_kernel, X))
+        own = [
+            (x.input_kernel, depth) for depth, x in enumerate(self.chain) if isinstance(x, Layer)
+        ]
+        return own if self.input_kernel is None else [(self.input_kernel, 0), *own]
+
+    def _pf_norms(self, activations: Any, ridge: Any, per_layer: bool, as_penalty: bool) -> Array:
+        stages = [(kernel, activations[depth]) for kernel, depth in self._pf_kernels()]
         if len(stages) == 1:
-            return jnp.ones(0 if per_layer else 1, X.real.dtype)
+            return jnp.ones(0 if per_layer else 1, activations[0].real.dtype)
         if as_penalty:
-            stages[0] = (paramax.unwrap(frozen(stages[0][0])), X)
+            stages[0] = (paramax.unwrap(frozen(stages[0][0])), activations[0])
         stages = stages if per_layer else [stages[0], stages[-1]]
-        if symmetric_parts(stages):  # their largest eigenvalues would hide the ridge in float32
-            return in_float64(_norms_between, stages, ridge, as_penalty)
-        return _norms_between(stages, ridge, as_penalty)
+        return _resolved(_norms_between, stages, ridge, as_penalty)
+
+
+class Links(Model):
+    """A stretch of an expanded chain."""
+
+    links: tuple[Any, ...]
+
+    def forward(self, X: Any, *, key: PRNGKeyArray | None = None) -> Array:
+        return functools.reduce(lambda X, link: apply_link(link, X), self.links, X)
+
+
+def _resolved(function: Any, stages: list[tuple[Any, Array]], *arguments: Any) -> Any:
+    """In float32, a symmetric kernel's largest eigenvalues would hide the ridge."""
+    if symmetric_parts(stages) and all(can_widen(*stage) for stage in stages):
+        return in_float64(function, stages, *arguments)
+    return function(stages, *arguments)
 
 
 def _norms_between(stages: list[tuple[Any, Array]], ridge: Any, as_penalty: bool) -> Array:
@@ -214,3 +262,10 @@ def _outputs(model: DeepRKHM, X: Array, key: PRNGKeyArray | None) -> Array:
 
 def _pf_norms_on(model: DeepRKHM, X: Array, *options: Any) -> Array:
     return model._pf_norms(model._pass(X, None).activations, *options)
+
+
+def _pf_operator_on(model: DeepRKHM, X: Array, ridge: Any, ends: Any, rank: Any) -> PFOperator:
+    done = model._pass(X, None)
+    (first, start), (last, stop) = (model._pf_kernels()[end] for end in ends)
+    stages = [(first, done.activations[start]), (last, done.activations[stop])]
+    return _resolved(PFOperator._of, stages, Links(done.model.chain[start:stop]), ridge, rank)

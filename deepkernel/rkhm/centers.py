@@ -1,5 +1,6 @@
 """Choosing an expansion's centers, and the units that they train in."""
 
+import importlib
 from typing import Any
 
 import jax
@@ -7,10 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from ..checks import as_inexact, is_traced, require_count, require_key, working_dtype
+from ..checks import (
+    as_inexact,
+    is_traced,
+    require_count,
+    require_key,
+    with_all_digits,
+    working_dtype,
+)
+from ..linalg.float64 import compiled_in_float64
 from ..parameters import InUnits, frozen
-from ..programs import ONCE, Program
+from ..programs import ONCE, Program, size_class
 from ..sampling import round_keys, shuffled_indices, shuffled_on_host
+
+_WORTH_THINNING = 128  # centers
+_SPANNED = 1e-13  # of the variance
 
 
 def random_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
@@ -22,6 +34,28 @@ def random_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
         return as_inexact(X)[shuffled_indices(key, len(X), count)]
     rows = shuffled_on_host(np.asarray(keys)[None], len(X), np.arange(count)[None])[0]
     return jax.device_put(np.asarray(X)[rows].astype(working_dtype(X.dtype)))
+
+
+def spanning_centers(kernel: Any, centers: Array, least: int) -> Array:
+    """Of float64 centers, those that span the others to within rounding, and at least so many.
+
+    In few dimensions that is a small part. All are kept if they are traced, or values are matrices.
+    """
+    if is_traced((kernel, centers)) or len(centers) < _WORTH_THINNING:
+        return centers
+    gram = compiled_in_float64(_scalar_gram, kernel, centers, rounded=False)
+    if gram is None or not np.isfinite(gram := np.asarray(gram)).all():
+        return centers
+    # Imported here, since it would add a tenth of a second to every import of the package.
+    pivoted = importlib.import_module("scipy.linalg").get_lapack_funcs("pstrf", [gram])
+    _, order, rank, _ = pivoted(gram.T, tol=_SPANNED * np.diagonal(gram).real.mean())
+    kept = np.sort(order[: size_class(max(rank, least), per_doubling=4)] - 1)
+    return with_all_digits(np.asarray(centers)[kept], "centers")
+
+
+def _scalar_gram(kernel: Any, centers: Array) -> Array | None:
+    gram = kernel._between(centers)
+    return gram.dense() if gram.shape[2] == 1 else None
 
 
 def as_centers(points: Array, trains: bool = True) -> InUnits:

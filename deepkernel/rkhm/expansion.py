@@ -9,8 +9,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Inexact
 
 from .. import chunks
-from ..checks import is_traced
-from ..kernels.common import AbstractKernel, alike
+from ..checks import is_traced, require_type
+from ..kernels.common import AbstractKernel, alike, are_one_kernel
+from ..kernels.precision import precisely
+from ..linalg import einsum
 from ..linalg.float64 import is_widened, rounded
 from ..parameters import compiled
 from ..protocol import Finished
@@ -37,8 +39,8 @@ class Expansion(Precise):
     _centers: Inexact[Array, "m ..."]
     _coefficients: Inexact[Array, "m ..."]
 
-    centers = property(lambda self: _for_users(self._centers))
-    coefficients = property(lambda self: _for_users(self._coefficients))
+    centers = property(lambda self: for_users(self._centers))
+    coefficients = property(lambda self: for_users(self._coefficients))
 
     def predict(self, X: Any, *, mesh: Mesh | None = None) -> Inexact[Array, "n ..."]:
         """The values at `X`, in chunks."""
@@ -48,14 +50,36 @@ class Expansion(Precise):
         except chunks.NotFinite as error:
             raise chunks.NotFinite(*error.args, self.kernel._overflow_remedy()) from None
 
+    def inner(self, other: "Expansion | None" = None) -> Inexact[Array, "..."]:
+        """`⟨f, g⟩ = Σ_il c_i* k(z_i, z'_l) c'_l`, with `g = f` by default.
+
+        It is a matrix over the columns of the two functions' values, or a number if they have none.
+        """
+        other = self if other is None else other
+        require_type(other, Expansion, "other", "an Expansion")
+        if not are_one_kernel(self.kernel, other.kernel):
+            raise ValueError("An inner product needs two expansions in one kernel.")
+        pair = (
+            Expansion(x.kernel, x._centers, x._coefficients)._on_device() for x in (self, other)
+        )
+        inner = precisely(self.kernel, self._centers, _inner, *pair)
+        return self.kernel._finite(inner, "The inner product is not finite.")
+
     def _values(self, X: Array) -> Array:
         return compiled(self.kernel._apply, *alike(X, self._centers), self._coefficients)
+
+
+def _inner(left: Expansion, right: Expansion) -> Array:
+    values, form = right._values(left._centers), left.kernel._between(left._centers)
+    columns = form._columns(left._coefficients).conj(), form._columns(values)
+    has_columns = any(x.shape[1:] != form.value_shape for x in (left._coefficients, values))
+    return einsum("iak,ial->kl" if has_columns else "iak,iak->", *columns)
 
 
 def _unpickled(cls: type, *fields: Any) -> Precise:
     return cls(*fields)._on_device()
 
 
-def _for_users(array: Any) -> Any:
+def for_users(array: Any) -> Any:
     """Float64 as NumPy, since JAX's operations on it would warn. Traced, it can only be rounded."""
     return np.asarray(array) if is_widened(array) and not is_traced(array) else rounded(array)

@@ -45,6 +45,9 @@ TAGS = indexed(
         *_alike(
             "rkhm", "EmpiricalMeasure Expansion GaussianMeasure MercerExpansion UniformMeasure"
         ),
+        *_alike("rkhm", "PrincipalComponents"),
+        *_alike("transfer", "Dynamics PFOperator TransferOperator"),
+        *_alike("models.deep_rkhm", "Links"),
         *_alike("layers", "ConvNet Dense KernelLayer PatchLayer PatchSpec"),
         *_alike("layers", "CirculantLayer CirculantSpec EquivariantLayer"),
         *_alike("layers.filters", "Filter"),

@@ -47,6 +47,9 @@ def scorer(
     def score(model: Any) -> float:
         chosen = as_model(model).default_metric if metric is None else metric
         try:
+            own = as_model(model)._default_score(training.take, X, y) if metric is None else None
+            if own is not None:
+                return float(own)
             if chosen is None:
                 return float(Program(evaluate)(objective, model, (X, y), key)[0])
             outputs = as_model(model)._predictor(training.take)(X)

@@ -14,7 +14,7 @@ from support.samples import matrix_kernel
 import deepkernel as dk
 from deepkernel import kernels, linalg
 from deepkernel.linalg import eigen, eigensolve
-from deepkernel.transfer import pf_norm_between
+from deepkernel.transfer.norms import pf_norm_between
 
 
 def norm_between(K_in, X, K_out, Y):

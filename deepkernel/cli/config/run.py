@@ -9,7 +9,7 @@ from ... import losses, regularizers
 from ...objective import Objective
 from ...training import fit
 from ...training.optimizers import CLIP, LEARNING_RATE, warmup_cosine
-from ...transfer import DEFAULT_RIDGE
+from ...transfer.norms import DEFAULT_RIDGE
 from .data import DataConfig, Fraction
 from .model import ModelConfig
 from .section import CheckedPart, Section, classes_in, keys_of, one_of, part

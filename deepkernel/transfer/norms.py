@@ -11,11 +11,11 @@ import lineax as lx
 import numpy as np
 from jaxtyping import Array, Float
 
-from . import linalg
-from .checks import as_inexact, on_host, require_finite
-from .linalg import Dense, Gram, Hermitian
-from .linalg.matrix_free import FromLineax, of_one_size
-from .programs import Program
+from .. import linalg
+from ..checks import as_inexact, on_host, require_finite
+from ..linalg import Dense, Gram, Hermitian
+from ..linalg.matrix_free import FromLineax, of_one_size
+from ..programs import Program
 
 DEFAULT_RIDGE = 1e-3
 
@@ -50,14 +50,31 @@ def pf_norm_between(
 
     `normalized` first divides each Gram matrix by its mean diagonal.
     """
+    grams, matrices, gain = factors_of(gram_in, gram_out, normalized)
+    if matrices is not None:
+        gain = _matrix_factor(*matrices, normalized)
+    return _ridged_norm(*grams, ridge, normalized) * gain
+
+
+def factors_of(gram_in: Gram, gram_out: Gram, normalized: bool = False) -> tuple[Any, Any, Any]:
+    """The operator as a Kronecker product: a pair of Gram operators of one size, a pair of matrices
+    or None, and a gain that stands for matrices of two sizes.
+    """
     if len({gram_in.shape[2], gram_out.shape[2]} - {1}) == 2:
         gram_in, gram_out = gram_in.scalar_factor(), gram_out.scalar_factor()
-    (first, a_in), (second, a_out) = gram_in.split(), gram_out.split()
-    if first.shape[2] == second.shape[2] == 1:
-        matrix_factor = _matrix_factor(a_in, a_out, normalized)
-        return _ridged_norm(first, second, ridge, normalized) * matrix_factor
-    first, second = of_one_size(gram_in, gram_out)
-    return _ridged_norm(first, second, ridge, normalized)
+    grams, matrices = zip(gram_in.split(), gram_out.split(), strict=True)
+    given = [a for a in matrices if a is not None]
+    if not given or any(gram.shape[2] > 1 for gram in grams):
+        return of_one_size(gram_in, gram_out), None, 1
+    if given[0].shape != given[-1].shape:
+        # No pairing of the two spaces' directions is singled out, so take the worst.
+        worst = (
+            _matrix_factor(given[0], None, normalized),
+            _matrix_factor(None, given[1], normalized),
+        )
+        return grams, None, worst[0] * worst[1]
+    identity = jnp.eye(len(given[0]), dtype=given[0].dtype)
+    return grams, [identity if a is None else a for a in matrices], 1
 
 
 def check_ridge(ridge: Any) -> Any:
@@ -78,9 +95,6 @@ def _ridged_norm(gram_in: Gram, gram_out: Gram, ridge: Any, normalized: bool) ->
 
 def _matrix_factor(a_in: Array | None, a_out: Array | None, normalized: bool) -> Array:
     """`λ_max(a_out, a_in)^½`, where None is the identity of the other's size."""
-    if a_in is not None and a_out is not None and a_in.shape != a_out.shape:
-        # No pairing of the two spaces' directions is singled out, so take the worst.
-        return _matrix_factor(a_in, None, normalized) * _matrix_factor(None, a_out, normalized)
     sides = Hermitian(a_out), Hermitian(a_in)
     squared = linalg.generalized_top_eigenvalue(*sides)
     if normalized:

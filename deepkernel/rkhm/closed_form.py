@@ -1,0 +1,90 @@
+"""What the closed-form models share: `from_data`, then `fit` for the kernel, then `condition`."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, Self
+
+import paramax
+from jaxtyping import Array, PRNGKeyArray
+
+from .. import losses
+from ..checks import as_samples, on_host
+from ..kernels.common import AbstractKernel, checked_kernel
+from ..parameters import InUnits, is_fixed, value_of
+from ..programs import Program
+from ..protocol import Model
+from .centers import as_centers, random_centers
+
+
+class ClosedFormModel(Model):
+    """A kernel and its settings. It holds no data: `condition` takes that."""
+
+    kernel: Any
+    conditions_on_data: ClassVar[bool] = True
+    default_metric: ClassVar[Any] = staticmethod(losses.mse)
+
+    @classmethod
+    def from_data(cls, X: Any, kernel: Any, **options: Any) -> Self:
+        """Set each lengthscale that was left out from `X`. `options` go to the constructor."""
+        X, kernel = as_samples(X, "X"), checked_kernel(kernel)
+        kernel = kernel if (known := on_host(X)) is None else kernel._informed_by(known)
+        return cls(Program(_adapted)(kernel, X), **options)
+
+    @abc.abstractmethod
+    def condition(self, X: Any, y: Any, /) -> Any: ...
+
+    def log_marginal_likelihood(self, X: Any, y: Any) -> Array:
+        raise TypeError(f"{type(self).__name__} has no likelihood. Use a GaussianProcess.")
+
+    def predict(self, X: Any) -> NoReturn:
+        raise TypeError("This model holds no data. Use model.condition(X, y).predict(X_new).")
+
+    def forward(self, X: Any, *, key: Any = None) -> NoReturn:
+        raise TypeError(
+            "A closed-form model fits its training data by itself, and takes no loss. Leave "
+            "objective= out, or pass one of its own, such as gp.leave_one_out_error."
+        )
+
+    def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
+        return self.condition(*training()).predict
+
+    def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
+        """The model for a training step, and a penalty that keeps it where it can be computed."""
+        return self, 0
+
+
+class OnCenters(ClosedFormModel):
+    """One that is exact, or with centers keeps to their span."""
+
+    _centers: InUnits | None
+    centers = value_of("_centers")
+
+    def __init__(self, kernel: Any, centers: Any) -> None:
+        self.kernel, self._centers = checked_kernel(kernel), None
+        if centers is not None:
+            points = as_samples(paramax.unwrap(centers), "centers")
+            self._centers = as_centers(points, trains=not is_fixed(centers))
+
+    @classmethod
+    def from_data(
+        cls,
+        X: Any,
+        kernel: Any,
+        *,
+        num_centers: int | None = None,
+        key: PRNGKeyArray | None = None,
+        **options: Any,
+    ) -> Self:
+        """Set each lengthscale that was left out from `X`, one per coordinate.
+
+        With `num_centers` and a key, take that many samples as centers. `options` go to the
+        constructor.
+        """
+        X = as_samples(X, "X")
+        if num_centers is not None:
+            options["centers"] = random_centers(X, num_centers, key)
+        return super().from_data(X, kernel, **options)
+
+
+def _adapted(kernel: AbstractKernel, X: Array) -> AbstractKernel:
+    return kernel.adapted_to(X)

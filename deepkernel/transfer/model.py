@@ -1,0 +1,205 @@
+"""Learning a dynamical system's transfer operator, by reduced-rank regression."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import paramax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from .. import chunks, linalg
+from ..checks import (
+    NumericalError,
+    as_samples,
+    is_traced,
+    on_host,
+    require_count,
+    require_sample_shape,
+    with_all_digits,
+)
+from ..kernels.precision import TIED_TO_FLOAT32, can_widen
+from ..linalg.basics import phases
+from ..linalg.float64 import compiled_in_float64
+from ..linalg.memory import require_memory
+from ..linalg.pencils import Metric, shifted
+from ..parameters import Positive, compiled, positive_scalar, value_of
+from ..rkhm import Expansion
+from ..rkhm.centers import spanning_centers
+from ..rkhm.closed_form import OnCenters
+from . import moments
+from .dynamics import Dynamics, checked_pairs
+from .moments import Moments, products, ridged, rounding
+
+_COPIES = 10  # square matrices alive at once
+_STAND_INS = 128  # rows of a batch that serve an exact model as centers in training
+_LEAST_SHARE = 0.01  # of a function's variance, beside the ridge's
+_NOT_FINITE = "The operator is not finite."
+
+
+def negative_vamp_score(
+    model: "TransferOperator", batch: Any, *, key: PRNGKeyArray | None = None
+) -> Float[Array, ""]:
+    """What `fit` minimizes, with a ridge of at least one over the rows of the batch.
+
+    With less, a kernel would score perfectly by singling out a few pairs. A model without centers
+    takes up to 128 of the batch's states for them.
+    """
+    X, Y = checked_pairs(*batch)
+    return -compiled(_batch_score, model, as_samples(X, "X"), as_samples(Y, "Y"))
+
+
+class TransferOperator(OnCenters):
+    """The operator that advances a dynamical system by one lag, to be estimated from pairs.
+
+    Args:
+        kernel: Any kernel. With `d×d` values, the observables have `d` entries.
+        rank: How many eigenvalues to find, the constant's included.
+        ridge: The weight of the squared RKHM norm, relative to the kernel's mean diagonal. It does
+            not train.
+        centers: States whose span holds the observables. They train unless they are `frozen`.
+            Without them the estimate is exact, at a cost that is cubic in the pairs.
+        reversible: Count each pair in both directions, which makes the spectrum real. That is
+            right for a reversible system in equilibrium, and biased for any other.
+        canonical: Keep the observables that correlate best with the future, in place of those that
+            predict the most of the kernel's features. A reversible model always does.
+    """
+
+    _ridge: Positive
+    rank: int = eqx.field(static=True)
+    reversible: bool = eqx.field(static=True)
+    canonical: bool = eqx.field(static=True)
+    ridge = value_of("_ridge")
+    default_objective: ClassVar[Any] = staticmethod(negative_vamp_score)
+
+    def __init__(
+        self,
+        kernel: Any,
+        rank: int = 4,
+        *,
+        ridge: Any = 1e-6,
+        centers: Any = None,
+        reversible: bool = False,
+        canonical: bool = False,
+    ) -> None:
+        super().__init__(kernel, centers)
+        self.rank, self._ridge = require_count(rank, "rank"), positive_scalar(ridge, "ridge")
+        self.reversible, self.canonical = bool(reversible), bool(canonical or reversible)
+
+    def condition(self, X: Any, Y: Any) -> Dynamics:
+        """The operator of the pairs `(X[i], Y[i])`. On centers, its memory does not grow with them.
+
+        A rank that the data does not resolve raises `NumericalError`, and gives NaN under `jit`.
+        """
+        dynamics, is_resolved = self._estimated(X, Y, strictly=True)
+        if (known := on_host(is_resolved)) is not None and not known.all():
+            raise NumericalError(
+                f"rank is {self.rank}, but with this kernel and ridge the data resolves only "
+                f"{known.sum()} functions. Lower the rank or the ridge, or use a lengthscale near "
+                "the distances between the states, and more centers."
+            )
+        return dynamics
+
+    def vamp_score(self, X: Any, Y: Any) -> Float[Array, ""]:
+        """VAMP-2: the sum of the `rank` largest squared correlations between a function of `X` and
+        one of `Y`. Both are fitted to these pairs, so for held-out ones use `Dynamics.vamp_score`.
+        """
+        sums = self._moments(X, Y, both=True)[1]
+        score = compiled_in_float64(moments.vamp_score, sums, self.ridge, self.rank)
+        return self.kernel._finite(score, _NOT_FINITE)
+
+    def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
+        return lambda X: self._estimated(*training(), strictly=False)[0].predict(X)
+
+    def _default_score(self, training: Callable[[], Any], X: Any, y: Any) -> Any:
+        return -self._estimated(*training(), strictly=False)[0].vamp_score(X, y)
+
+    def _estimated(self, X: Any, Y: Any, strictly: bool) -> tuple[Dynamics, Bool[Array, " rank"]]:
+        centers, sums = self._moments(X, Y, both=self.canonical)
+        *result, is_finite = compiled_in_float64(
+            _regressed, self, centers, sums, np.shape(Y)[1:], strictly, rounded=False
+        )
+        if on_host(is_finite) == np.False_:
+            raise NumericalError(f"{_NOT_FINITE} {self.kernel._overflow_remedy()}")
+        return result[0], result[1]
+
+    def _moments(self, X: Any, Y: Any, both: bool) -> tuple[Array, Moments]:
+        X, Y = checked_pairs(X, Y)
+        kernel, centers = self.kernel._without_matrix(), self.centers
+        if centers is None:
+            remedy = "Use centers: pass num_centers= to from_data."
+            require_memory(len(X), np.float64, _COPIES, remedy)
+            states = (jnp if is_traced((X, Y)) else np).concatenate([X, Y])
+            centers = states if is_traced(states) else np.unique(states, axis=0)
+        require_sample_shape(X, centers.shape[1:])
+        centers = with_all_digits(centers, "centers")
+        if not can_widen(kernel, centers):
+            raise NumericalError(f"A transfer operator is solved in float64, but {TIED_TO_FLOAT32}")
+        rows, size = _tile(kernel, centers, self.rank)
+        require_memory(size, np.float64, _COPIES, "Use fewer centers: see num_centers=.")
+        centers = spanning_centers(kernel, centers, self.rank)
+        function = eqx.Partial(moments.moments, kernel, centers, self.reversible, both)
+        return centers, chunks.mean_in_float64(function, rows, X, Y)
+
+
+def _tile(kernel: Any, centers: Array, rank: int) -> tuple[int, int]:
+    """The pairs to take at once, and the rows of a square matrix that is as large as a moment."""
+    sample = jax.ShapeDtypeStruct(
+        (1, *centers.shape[1:]), jax.dtypes.canonicalize_dtype(centers.dtype)
+    )
+    form = jax.eval_shape(lambda x: kernel._between(x).blockwise(jnp.positive), sample)
+    if rank > (most := len(centers) * form.shape[2]):
+        raise ValueError(
+            f"rank is {rank}, but {len(centers)} centers or distinct states span only {most} "
+            "functions. Lower the rank, or use more of them."
+        )
+    cost = max(sum(leaf.size for leaf in jax.tree.leaves(form)), kernel._pair_cost(sample))
+    rows = max(1, linalg.tile_rows(len(centers), for_moments=True) // cost)
+    return rows, math.isqrt(cost * len(centers) ** 2)
+
+
+def _batch_score(model: TransferOperator, X: Array, Y: Array) -> Array:
+    kernel, centers = model.kernel._without_matrix(), model.centers
+    if centers is None:
+        centers = X[:: -(-len(X) // max(_STAND_INS, 2 * model.rank))]
+    X, Y = (require_sample_shape(states, centers.shape[1:]) for states in (X, Y))
+    function = eqx.Partial(moments.moments, kernel, centers, model.reversible, True)
+    sums = linalg.mean_tiles(function, _tile(kernel, centers, model.rank)[0], X, Y)
+    ridge = jnp.maximum(jax.lax.stop_gradient(model.ridge), 1 / len(X))
+    return moments.vamp_score(sums, ridge, model.rank)
+
+
+def _regressed(
+    model: TransferOperator, centers: Array, sums: Moments, shape: tuple[int, ...], strictly: bool
+) -> tuple[Dynamics, Array, Array]:
+    """The estimate, whether the data resolves each of its functions, and whether all is finite."""
+    model = paramax.unwrap(model)
+    own, rank = sums.centers, model.rank
+    before = Metric(ridged(sums.first, own, model.ridge))
+    if sums.second is None:
+        # With less jitter, rounding errors would pass for features that can be predicted.
+        later = Metric(shifted(own, rounding(own, float(np.finfo(float).eps) ** 0.5)))
+    else:
+        later = Metric(ridged(sums.second, own, model.ridge))
+    basis = before.singular_pairs(sums.cross, later, rank)[1]
+    basis = basis * phases(own._apply(basis).reshape(-1, rank))[None]
+    matrix, variance = (products(basis, gram, basis) for gram in (sums.cross, sums.first))
+    noise = rounding(sums.first) * linalg.squared_modulus(basis).sum(axis=(0, 1))
+    is_resolved = jnp.diagonal(variance).real > jnp.maximum(noise, _LEAST_SHARE)
+    dual = before.solve(moments.turned(sums.cross)._apply(basis))
+    outputs = None
+    if sums.states is not None:
+        outputs = linalg.einsum("iar,iak->rk", basis.conj(), sums.states)
+        outputs = outputs.reshape(rank, *shape[len(own.value_shape) :])
+    basis, dual = (x.reshape(len(x), *own.value_shape, rank) for x in (basis, dual))
+    functions = Expansion(model.kernel._without_matrix(), centers, basis)
+    dynamics = Dynamics(functions, dual, matrix, variance, outputs, model.reversible)
+    if strictly:
+        unless_wrong = jnp.where(is_resolved.all(), 1, jnp.nan)
+        outputs = None if outputs is None else outputs * unless_wrong
+        dynamics = dataclasses.replace(dynamics, _matrix=matrix * unless_wrong, _outputs=outputs)
+    return dynamics, is_resolved, jnp.isfinite(matrix).all()
