@@ -6,8 +6,17 @@ from importlib import import_module
 import typer
 
 SUITES = {
-    "speed": ["table", "operations", "spectral", "likelihood", "shifts"],
-    "accuracy": ["regression", "classification", "ablation", "gp", "mnist", "symmetry", "fields"],
+    "speed": ["table", "operations", "spectral", "likelihood", "shifts", "transfer"],
+    "accuracy": [
+        "regression",
+        "classification",
+        "ablation",
+        "gp",
+        "mnist",
+        "symmetry",
+        "fields",
+        "dynamics",
+    ],
     "theory": ["bound_growth", "generalization", "claims"],
 }
 

@@ -14,7 +14,9 @@ from jaxtyping import Array, Shaped
 
 from . import checks, devices, linalg
 from .linalg.float64 import compiled_in_float64, is_widened, widened
-from .programs import Program, SizedProgram, size_class
+from .programs import LARGE, Program, size_class
+
+_MANY_TILES = 16  # from which a program is compiled for speed
 
 Function = Callable[[Any], Any]  # a pytree, such as a module's method, so that it compiles once
 
@@ -87,21 +89,21 @@ def mean_in_float64(function: Callable[..., Any], size: int, *arrays: Any) -> An
         arrays = tuple(checks.with_all_digits(array, "X") for array in arrays)
         return compiled_in_float64(linalg.mean_tiles, function, size, *arrays, rounded=False)
     count, arrays = len(arrays[0]), tuple(map(np.asarray, arrays))
-    size, total = min(size, size_class(max(count, 256), per_doubling=1)), None
+    size = min(size, size_class(max(count, 256), per_doubling=1))
+    add = _added.using(LARGE) if count > _MANY_TILES * size else _added
+
+    def tile(start: int) -> tuple[np.ndarray, ...]:
+        rows = np.arange(start, start + size)
+        parts = (x[rows % count].astype(np.result_type(x, np.float64)) for x in arrays)
+        return (rows < count) / count, *parts
+
     with jax.enable_x64():
         function = widened(function)
-        for start in range(0, count, size):
-            rows = np.arange(start, start + size)
-            tiles = (x[rows % count].astype(np.result_type(x, np.float64)) for x in arrays)
-            # Waiting for the last tile keeps those that are queued from filling the memory.
-            arguments = jax.block_until_ready(total), (rows < count) / count, *tiles
-            if total is None:
-                shapes = eqx.filter_eval_shape(_evaluated, function, *arguments[1:])
-                arguments = (
-                    jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes),
-                    *arguments[1:],
-                )
-            total = _added(function, *arguments)
+        shapes = eqx.filter_eval_shape(_evaluated, function, *tile(0))
+        total = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype)), shapes)
+        for rows in map(tile, range(0, count, size)):
+            # Waiting for the tile before keeps those that are queued from filling the memory.
+            total = add(function, jax.block_until_ready(total), *rows)
     return total
 
 
@@ -110,7 +112,7 @@ def _evaluated(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-@SizedProgram
+@Program
 def _added(function: Callable[..., Any], total: Any, *arguments: Any) -> Any:
     return jax.tree.map(operator.add, total, _evaluated(function, *arguments))
 

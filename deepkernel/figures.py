@@ -24,7 +24,7 @@ def singular_values(values: Any, axes: Any, **style: Any) -> Any:
 def unit_disk(eigenvalues: Any, axes: Any, **style: Any) -> Any:
     axes, values = axes_or_new(axes, (4.2, 4.0)), np.asarray(eigenvalues)
     circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
-    axes.plot(circle.real, circle.imag, color="gray", linewidth=0.8)
-    axes.scatter(values.real, values.imag, **{"zorder": 2} | style)
+    axes.plot(np.real(circle), np.imag(circle), color="gray", linewidth=0.8)
+    axes.scatter(np.real(values), np.imag(values), **{"zorder": 2} | style)
     axes.set(xlabel="real part", ylabel="imaginary part", aspect="equal")
     return axes

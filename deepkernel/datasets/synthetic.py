@@ -68,7 +68,7 @@ def burgers(train: int = 100, test: int = 200, points: int = 64, *, seed: int) -
 
 
 def prinz_potential(x: Any) -> np.ndarray:
-    """`V = 4(x⁸ + 0.8e^{−80x²} + 0.2e^{−80(x−0.5)²} + 0.5e^{−40(x+0.5)²})`, which has four wells."""
+    """`V = 4(x⁸ + 0.8e^{−80x²} + 0.2e^{−80(x−0.5)²} + 0.5e^{−40(x+0.5)²})`, with four wells."""
     x = np.asarray(x)
     return 4 * (x**8 + sum(h * np.exp(-s * (x - place) ** 2) for h, s, place in _BARRIERS))
 

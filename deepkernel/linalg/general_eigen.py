@@ -3,7 +3,6 @@
 The host finds them, since not every device has such a solver.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -21,33 +20,44 @@ def general_eigenpairs(matrix: Any, is_hermitian: bool) -> tuple[Any, Any, Any]:
     They are NumPy arrays unless `matrix` is traced. The vectors' scales are arbitrary, so only what
     is blind to those has a derivative.
     """
-    return (_traced if is_traced(matrix) else _on_host)(matrix, is_hermitian)
+    if is_traced(matrix):
+        return _traced(matrix, is_hermitian)
+    return _apart(_on_host(np.asarray(matrix), is_hermitian), matrix, is_hermitian)
 
 
-def _on_host(matrix: Any, is_hermitian: bool) -> tuple[np.ndarray, ...]:
-    matrix = np.asarray(matrix)
+def _on_host(matrix: Any, is_hermitian: bool) -> np.ndarray:
+    """The eigenvalues as a row, then the other two."""
     is_finite = np.isfinite(matrix).all()
     wide = np.where(is_finite, matrix, 0).astype(np.result_type(matrix, np.float64))
     values, vectors = (np.linalg.eigh if is_hermitian else np.linalg.eig)(wide)
-    order = np.lexsort((-values.imag, -np.abs(values)))
+    order = np.lexsort((-np.imag(values), -np.abs(values)))
     parts = values[order], vectors[:, order], np.linalg.pinv(vectors[:, order], rtol=0)
-    shapes = _shapes(matrix, is_hermitian)
-    pairs = zip(parts, shapes, strict=True)
-    return tuple(np.where(is_finite, part, np.nan).astype(like.dtype) for part, like in pairs)
+    return np.where(is_finite, np.vstack(parts), np.nan).astype(np.result_type(matrix, 1j))
 
 
-def _shapes(matrix: Any, is_hermitian: bool) -> tuple[jax.ShapeDtypeStruct, ...]:
-    dtype = matrix.dtype if is_hermitian else np.result_type(matrix.dtype, np.complex64)
-    values = jax.ShapeDtypeStruct(
-        matrix.shape[:1], np.finfo(dtype).dtype if is_hermitian else dtype
-    )
-    return values, *[jax.ShapeDtypeStruct(matrix.shape, dtype)] * 2
+def _apart(stacked: Any, matrix: Any, is_hermitian: bool) -> tuple[Any, Any, Any]:
+    stacked = stacked.real if is_hermitian and matrix.dtype.kind != "c" else stacked
+    values, size = stacked[0].real if is_hermitian else stacked[0], len(matrix)
+    return values, stacked[1 : 1 + size], stacked[1 + size :]
 
 
 @custom_jvp
 def _traced(matrix: Any, is_hermitian: bool) -> tuple[Any, ...]:
-    solve, shapes = partial(_on_host, is_hermitian=is_hermitian), _shapes(matrix, is_hermitian)
-    return jax.pure_callback(solve, shapes, matrix, vmap_method="sequential")
+    """Numbers travel as their bits: the host's thread would round them outside `enable_x64`."""
+    size, real = len(matrix), matrix.real.dtype
+
+    def solve(bits: Any) -> np.ndarray:
+        given: Any = np.asarray(bits).reshape(size, -1).view(np.result_type(real, 1j))
+        found = _on_host(given if given.imag.any() else given.real, is_hermitian)
+        return np.ascontiguousarray(found).view(np.uint8).reshape(shape)
+
+    shape = 1 + 2 * size, size, 2, real.itemsize
+    bits = jax.lax.bitcast_convert_type(jnp.stack([matrix.real, matrix.imag], -1), jnp.uint8)
+    bits = jax.pure_callback(
+        solve, jax.ShapeDtypeStruct(shape, jnp.uint8), bits, vmap_method="sequential"
+    )
+    parts = jax.lax.bitcast_convert_type(bits, real)
+    return _apart(jax.lax.complex(parts[..., 0], parts[..., 1]), matrix, is_hermitian)
 
 
 @_traced.def_jvp

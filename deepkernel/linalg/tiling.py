@@ -59,13 +59,17 @@ def sum_tiles(function: Callable[..., PyTree[Array]], size: int, *arrays: Array)
     if len(arrays[0]) <= size:
         return function(*arrays)
     whole, rest = _in_tiles(size, arrays)
+
+    def of_tile(tile: Any) -> Any:  # JAX would hash a `function` that is a module
+        return function(*tile)
+
     if len(rest[0]):
         total = function(*rest)
     else:
-        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *(x[0] for x in whole)))
+        total = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, [x[0] for x in whole]))
 
     def add(total: Any, tile: Any) -> tuple[Any, None]:
-        return jax.tree.map(jnp.add, total, jax.checkpoint(function)(*tile)), None
+        return jax.tree.map(jnp.add, total, jax.checkpoint(of_tile)(tile)), None
 
     return jax.lax.scan(add, total, whole)[0]
 

@@ -13,10 +13,10 @@ from ..checks import (
     is_traced,
     require_count,
     require_key,
-    with_all_digits,
     working_dtype,
 )
-from ..linalg.float64 import compiled_in_float64
+from ..linalg import Gram
+from ..linalg.float64 import widened
 from ..parameters import InUnits, frozen
 from ..programs import ONCE, Program, size_class
 from ..sampling import round_keys, shuffled_indices, shuffled_on_host
@@ -36,28 +36,25 @@ def random_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
     return jax.device_put(np.asarray(X)[rows].astype(working_dtype(X.dtype)))
 
 
-def spanning_centers(kernel: Any, centers: Array, least: int) -> Array:
-    """Of float64 centers, those that span the others to within rounding, and at least so many.
+def spanning_centers(centers: Array, gram: Gram, least: int) -> tuple[Array, Gram]:
+    """Of float64 centers, at least so many that span the others to within rounding, and their part
+    of the Gram operator. In few dimensions they are few.
 
-    In few dimensions that is a small part. All are kept if they are traced, or values are matrices.
+    All are kept if they are traced, or if the kernel's values are matrices.
     """
-    if is_traced((kernel, centers)) or len(centers) < _WORTH_THINNING:
-        return centers
-    gram = compiled_in_float64(_scalar_gram, kernel, centers, rounded=False)
-    if gram is None or not np.isfinite(gram := np.asarray(gram)).all():
-        return centers
-    # Imported here, since it would add a tenth of a second to every import of the package.
-    pivoted = importlib.import_module("scipy.linalg").get_lapack_funcs("pstrf", [gram])
-    _, order, rank, _ = pivoted(gram.T, tol=_SPANNED * np.diagonal(gram).real.mean())
+    if is_traced(gram) or gram.shape[2] > 1 or not gram.is_dense or len(centers) < _WORTH_THINNING:
+        return centers, gram
+    if not np.isfinite(matrix := np.asarray(gram.stored().matrix)).all():
+        return centers, gram
+    # Imported here, since it would slow down every import of the package.
+    pivoted = importlib.import_module("scipy.linalg").get_lapack_funcs("pstrf", [matrix])
+    _, order, rank, _ = pivoted(matrix.T, tol=_SPANNED * np.abs(np.diagonal(matrix)).mean())
     kept = np.sort(order[: size_class(max(rank, least), per_doubling=4)] - 1)
-    return with_all_digits(np.asarray(centers)[kept], "centers")
+    centers, part = widened((np.asarray(centers)[kept], matrix[np.ix_(kept, kept)]))
+    return centers, gram.stored().holding(part)
 
 
-def _scalar_gram(kernel: Any, centers: Array) -> Array | None:
-    gram = kernel._between(centers)
-    return gram.dense() if gram.shape[2] == 1 else None
-
-
+@Program
 def as_centers(points: Array, trains: bool = True) -> InUnits:
     return InUnits(points if trains else frozen(points), unit_of(points))
 

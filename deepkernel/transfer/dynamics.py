@@ -51,7 +51,7 @@ class Dynamics(Precise):
         return jnp.where(decays, checks.nonnegative(lag, "lag", strictly=True) * times, jnp.inf)
 
     def eigenfunctions(self, X: Any) -> Inexact[Array, "n ... rank"]:
-        """The Koopman operator's: `E[g(y) | x] = λ g(x)`. On the training states, `mean |g|² = 1`."""
+        """The Koopman operator's: `E[g(y) | x] = λ g(x)`. In training, `mean |g|² = 1`."""
         return self._combined(self.basis._coefficients, self._spectrum()[1], X)
 
     def left_eigenfunctions(self, X: Any) -> Inexact[Array, "n ... rank"]:

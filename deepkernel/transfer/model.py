@@ -33,21 +33,22 @@ from ..rkhm.centers import spanning_centers
 from ..rkhm.closed_form import OnCenters
 from . import moments
 from .dynamics import Dynamics, checked_pairs
-from .moments import Moments, products, ridged, rounding
+from .moments import Moments, Span, products, rounding
 
 _COPIES = 10  # square matrices alive at once
 _STAND_INS = 128  # rows of a batch that serve an exact model as centers in training
 _LEAST_SHARE = 0.01  # of a function's variance, beside the ridge's
+_WORTH_WHITENING = 2**34  # products; beyond, time matters more than digits past the fourth
 _NOT_FINITE = "The operator is not finite."
 
 
 def negative_vamp_score(
     model: "TransferOperator", batch: Any, *, key: PRNGKeyArray | None = None
 ) -> Float[Array, ""]:
-    """What `fit` minimizes, with a ridge of at least one over the rows of the batch.
+    """What `fit` minimizes: minus a batch's score, with a ridge of at least `0.3/√max(rows, 256)`.
 
-    With less, a kernel would score perfectly by singling out a few pairs. A model without centers
-    takes up to 128 of the batch's states for them.
+    With less, a narrow kernel gains more from chance correlations than from the slow ones. A model
+    without centers takes up to 128 of the batch's states for them.
     """
     X, Y = checked_pairs(*batch)
     return -compiled(_batch_score, model, as_samples(X, "X"), as_samples(Y, "Y"))
@@ -108,8 +109,8 @@ class TransferOperator(OnCenters):
         """VAMP-2: the sum of the `rank` largest squared correlations between a function of `X` and
         one of `Y`. Both are fitted to these pairs, so for held-out ones use `Dynamics.vamp_score`.
         """
-        sums = self._moments(X, Y, both=True)[1]
-        score = compiled_in_float64(moments.vamp_score, sums, self.ridge, self.rank)
+        _, span, sums = self._moments(X, Y, both=True)
+        score = compiled_in_float64(moments.vamp_score, span, sums, self.ridge, self.rank)
         return self.kernel._finite(score, _NOT_FINITE)
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
@@ -119,15 +120,16 @@ class TransferOperator(OnCenters):
         return -self._estimated(*training(), strictly=False)[0].vamp_score(X, y)
 
     def _estimated(self, X: Any, Y: Any, strictly: bool) -> tuple[Dynamics, Bool[Array, " rank"]]:
-        centers, sums = self._moments(X, Y, both=self.canonical)
+        found = self._moments(X, Y, both=self.canonical)
         *result, is_finite = compiled_in_float64(
-            _regressed, self, centers, sums, np.shape(Y)[1:], strictly, rounded=False
+            _regressed, self, *found, np.shape(Y)[1:], strictly, rounded=False
         )
         if on_host(is_finite) == np.False_:
             raise NumericalError(f"{_NOT_FINITE} {self.kernel._overflow_remedy()}")
         return result[0], result[1]
 
-    def _moments(self, X: Any, Y: Any, both: bool) -> tuple[Array, Moments]:
+    def _moments(self, X: Any, Y: Any, both: bool) -> tuple[Array, Span, Moments]:
+        """The centers, coordinates for their span, and the pairs' moments in those."""
         X, Y = checked_pairs(X, Y)
         kernel, centers = self.kernel._without_matrix(), self.centers
         if centers is None:
@@ -139,27 +141,33 @@ class TransferOperator(OnCenters):
         centers = with_all_digits(centers, "centers")
         if not can_widen(kernel, centers):
             raise NumericalError(f"A transfer operator is solved in float64, but {TIED_TO_FLOAT32}")
-        rows, size = _tile(kernel, centers, self.rank)
+        cost = _pair_cost(kernel, centers, self.rank)
+        size = math.isqrt(cost * len(centers) ** 2)
         require_memory(size, np.float64, _COPIES, "Use fewer centers: see num_centers=.")
-        centers = spanning_centers(kernel, centers, self.rank)
-        function = eqx.Partial(moments.moments, kernel, centers, self.reversible, both)
-        return centers, chunks.mean_in_float64(function, rows, X, Y)
+        own = compiled_in_float64(moments.center_gram, kernel, centers, rounded=False)
+        centers, own = spanning_centers(centers, own, self.rank)
+        whitened = len(X) * cost * len(centers) ** 2 <= _WORTH_WHITENING
+        span = compiled_in_float64(Span.of, own, whitened, rounded=False)
+        function = eqx.Partial(moments.moments, kernel, centers, span, self.reversible, both)
+        return centers, span, chunks.mean_in_float64(function, _tile_rows(len(centers), cost), X, Y)
 
 
-def _tile(kernel: Any, centers: Array, rank: int) -> tuple[int, int]:
-    """The pairs to take at once, and the rows of a square matrix that is as large as a moment."""
-    sample = jax.ShapeDtypeStruct(
-        (1, *centers.shape[1:]), jax.dtypes.canonicalize_dtype(centers.dtype)
-    )
-    form = jax.eval_shape(lambda x: kernel._between(x).blockwise(jnp.positive), sample)
+def _pair_cost(kernel: Any, centers: Array, rank: int) -> int:
+    """How many numbers a pair of states takes in a stored Gram operator."""
+    dtype = jax.dtypes.canonicalize_dtype(centers.dtype)
+    sample: Any = jax.ShapeDtypeStruct((1, *centers.shape[1:]), dtype)
+    form = jax.eval_shape(lambda x: moments.center_gram(kernel, x), sample)
     if rank > (most := len(centers) * form.shape[2]):
         raise ValueError(
             f"rank is {rank}, but {len(centers)} centers or distinct states span only {most} "
             "functions. Lower the rank, or use more of them."
         )
-    cost = max(sum(leaf.size for leaf in jax.tree.leaves(form)), kernel._pair_cost(sample))
-    rows = max(1, linalg.tile_rows(len(centers), for_moments=True) // cost)
-    return rows, math.isqrt(cost * len(centers) ** 2)
+    return max(sum(leaf.size for leaf in jax.tree.leaves(form)), kernel._pair_cost(sample))
+
+
+def _tile_rows(centers: int, cost: int) -> int:
+    """A tile holds two Gram matrices, and is no smaller than the moments that it adds to."""
+    return max(linalg.tile_rows(2 * centers * cost), centers)
 
 
 def _batch_score(model: TransferOperator, X: Array, Y: Array) -> Array:
@@ -167,26 +175,34 @@ def _batch_score(model: TransferOperator, X: Array, Y: Array) -> Array:
     if centers is None:
         centers = X[:: -(-len(X) // max(_STAND_INS, 2 * model.rank))]
     X, Y = (require_sample_shape(states, centers.shape[1:]) for states in (X, Y))
-    function = eqx.Partial(moments.moments, kernel, centers, model.reversible, True)
-    sums = linalg.mean_tiles(function, _tile(kernel, centers, model.rank)[0], X, Y)
-    ridge = jnp.maximum(jax.lax.stop_gradient(model.ridge), 1 / len(X))
-    return moments.vamp_score(sums, ridge, model.rank)
+    kernel, (centers, X, Y) = kernel._on_features(centers, X, Y)
+    span = Span.of(moments.center_gram(kernel, centers), whitened=False)  # at so large a ridge
+    function = eqx.Partial(moments.moments, kernel, centers, span, model.reversible, True)
+    rows = _tile_rows(len(centers), _pair_cost(kernel, centers, model.rank))
+    sums = linalg.mean_tiles(function, rows, X, Y)
+    ridge = jnp.maximum(jax.lax.stop_gradient(model.ridge), 0.3 / max(len(X), 256) ** 0.5)
+    return moments.vamp_score(span, sums, ridge, model.rank)
 
 
 def _regressed(
-    model: TransferOperator, centers: Array, sums: Moments, shape: tuple[int, ...], strictly: bool
+    model: TransferOperator,
+    centers: Array,
+    span: Span,
+    sums: Moments,
+    shape: tuple[int, ...],
+    strictly: bool,
 ) -> tuple[Dynamics, Array, Array]:
     """The estimate, whether the data resolves each of its functions, and whether all is finite."""
-    model = paramax.unwrap(model)
-    own, rank = sums.centers, model.rank
-    before = Metric(ridged(sums.first, own, model.ridge))
+    model, rank, own = paramax.unwrap(model), model.rank, span.metric
+    before = Metric(span.ridged(sums.first, model.ridge))
     if sums.second is None:
         # With less jitter, rounding errors would pass for features that can be predicted.
         later = Metric(shifted(own, rounding(own, float(np.finfo(float).eps) ** 0.5)))
     else:
-        later = Metric(ridged(sums.second, own, model.ridge))
+        later = Metric(span.ridged(sums.second, model.ridge))
     basis = before.singular_pairs(sums.cross, later, rank)[1]
-    basis = basis * phases(own._apply(basis).reshape(-1, rank))[None]
+    # Each function's largest value at the centers is positive, and so is the constant.
+    basis = basis * phases(span.values(basis).reshape(-1, rank))[None]
     matrix, variance = (products(basis, gram, basis) for gram in (sums.cross, sums.first))
     noise = rounding(sums.first) * linalg.squared_modulus(basis).sum(axis=(0, 1))
     is_resolved = jnp.diagonal(variance).real > jnp.maximum(noise, _LEAST_SHARE)
@@ -195,7 +211,9 @@ def _regressed(
     if sums.states is not None:
         outputs = linalg.einsum("iar,iak->rk", basis.conj(), sums.states)
         outputs = outputs.reshape(rank, *shape[len(own.value_shape) :])
-    basis, dual = (x.reshape(len(x), *own.value_shape, rank) for x in (basis, dual))
+    basis, dual = (
+        span.coefficients(x).reshape(len(x), *own.value_shape, rank) for x in (basis, dual)
+    )
     functions = Expansion(model.kernel._without_matrix(), centers, basis)
     dynamics = Dynamics(functions, dual, matrix, variance, outputs, model.reversible)
     if strictly:

@@ -13,10 +13,47 @@ from ..linalg.jitter import jitter
 from ..linalg.pencils import Metric, shifted
 
 
-class Moments(NamedTuple):
-    """Weighted sums over pairs `(x, y)`, with `k = k(centers, ·)`."""
+class Span(NamedTuple):
+    """Coordinates for the functions that some centers span.
 
-    centers: Gram  # their own Gram matrix
+    Sums of raw kernel values square the centers' condition number. Whitening them first keeps
+    those digits, and doubles the work.
+    """
+
+    gram: Gram  # of the centers
+    metric: Gram  # the RKHM's, in these coordinates
+    whitening: Gram | None
+
+    @classmethod
+    def of(cls, gram: Gram, whitened: bool) -> "Span":
+        if not whitened:
+            return cls(gram, gram, None)
+        factor = Metric(shifted(gram, rounding(gram))).factor
+        identity = shifted(jax.tree.map(jnp.zeros_like, gram), 1)
+        return cls(gram, identity, factor.blockwise(linalg.solve_lower, identity))
+
+    def features(self, cross: Gram) -> Gram:
+        """From the operator of the centers against some states."""
+        if self.whitening is None:
+            return cross
+        return self.whitening.blockwise(matmul, cross, at_once=True)
+
+    def coefficients(self, coordinates: Inexact[Array, "m d k"]) -> Inexact[Array, "m d k"]:
+        return coordinates if self.whitening is None else turned(self.whitening)._apply(coordinates)
+
+    def values(self, coordinates: Inexact[Array, "m d k"]) -> Inexact[Array, "m d k"]:
+        """At the centers."""
+        return self.gram._apply(self.coefficients(coordinates))
+
+    def ridged(self, covariance: Gram, ridge: Any) -> Gram:
+        weight = ridge * self.gram.diagonal().real.mean()
+        total = jax.tree.map(lambda own, metric: own + weight * metric, covariance, self.metric)
+        return shifted(total, rounding(total))
+
+
+class Moments(NamedTuple):
+    """Weighted sums over pairs `(x, y)`, of the features `k` in a `Span`."""
+
     first: Gram  # of k(x) k(x)*
     second: Gram | None  # of k(y) k(y)*
     cross: Gram  # of k(x) k(y)*
@@ -24,11 +61,18 @@ class Moments(NamedTuple):
 
 
 def moments(
-    kernel: Any, Z: Array, reversible: bool, both: bool, shares: Array, X: Array, Y: Array
+    kernel: Any,
+    Z: Array,
+    span: Span,
+    reversible: bool,
+    both: bool,
+    shares: Array,
+    X: Array,
+    Y: Array,
 ) -> Moments:
     """`reversible` counts each pair both ways. Without that or `both`, there is no `second`."""
     inner, (z, x, y) = kernel._on_features(Z, X, Y)
-    of_x, of_y = inner._between(z, x), inner._between(z, y)
+    of_x, of_y = (span.features(inner._between(z, states)) for states in (x, y))
 
     def weighted(left: Array, right: Array) -> Array:
         by_column = jnp.repeat(shares, left.shape[1] // len(shares))
@@ -42,13 +86,17 @@ def moments(
             return None
         return gram._apply(gram._columns(states) * shares[:, None, None])
 
-    own = inner._between(z).blockwise(lambda matrix: shares.sum() * matrix, at_once=True)
     second = moment(of_y, of_y) if both or reversible else None
-    forward = Moments(own, moment(of_x, of_x), second, moment(of_x, of_y), with_states(of_x, Y))
+    forward = Moments(moment(of_x, of_x), second, moment(of_x, of_y), with_states(of_x, Y))
     if second is None or not reversible:
         return forward
-    backward = Moments(own, second, forward.first, turned(forward.cross), with_states(of_y, X))
+    backward = Moments(second, forward.first, turned(forward.cross), with_states(of_y, X))
     return jax.tree.map(lambda a, b: (a + b) / 2, forward, backward)
+
+
+def center_gram(kernel: Any, Z: Array) -> Gram:
+    """In the moments' form."""
+    return kernel._between(Z).blockwise(jnp.positive, at_once=True)
 
 
 def turned(cross: Gram) -> Gram:
@@ -62,21 +110,14 @@ def rounding(gram: Gram, wanted: float = 0.0) -> Float[Array, ""]:
     return jitter(rows, scale.dtype, wanted, worst_case=True) * scale + floor
 
 
-def ridged(covariance: Gram, centers: Gram, ridge: Any) -> Gram:
-    """Plus the RKHM's own metric, in units of the kernel's mean diagonal."""
-    weight = ridge * centers.diagonal().real.mean()
-    total = jax.tree.map(lambda own, metric: own + weight * metric, covariance, centers)
-    return shifted(total, rounding(total))
-
-
 def products(left: Array, gram: Gram, right: Array) -> Inexact[Array, "k l"]:
     """`left* G right`."""
     return linalg.einsum("iak,ial->kl", left.conj(), gram._apply(right))
 
 
-def vamp_score(sums: Moments, ridge: Any, rank: int) -> Float[Array, ""]:
+def vamp_score(span: Span, sums: Moments, ridge: Any, rank: int) -> Float[Array, ""]:
     assert sums.second is not None
-    metrics = (ridged(covariance, sums.centers, ridge) for covariance in (sums.first, sums.second))
+    metrics = (span.ridged(covariance, ridge) for covariance in (sums.first, sums.second))
     return _squared_correlations((*metrics, sums.cross), rank)
 
 

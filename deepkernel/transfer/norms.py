@@ -52,7 +52,7 @@ def pf_norm_between(
     """
     grams, matrices, gain = factors_of(gram_in, gram_out, normalized)
     if matrices is not None:
-        gain = _matrix_factor(*matrices, normalized)
+        gain = _matrix_factor(matrices[0], matrices[1], normalized)
     return _ridged_norm(*grams, ridge, normalized) * gain
 
 
@@ -62,7 +62,8 @@ def factors_of(gram_in: Gram, gram_out: Gram, normalized: bool = False) -> tuple
     """
     if len({gram_in.shape[2], gram_out.shape[2]} - {1}) == 2:
         gram_in, gram_out = gram_in.scalar_factor(), gram_out.scalar_factor()
-    grams, matrices = zip(gram_in.split(), gram_out.split(), strict=True)
+    (first, a_in), (second, a_out) = gram_in.split(), gram_out.split()
+    grams, matrices = (first, second), (a_in, a_out)
     given = [a for a in matrices if a is not None]
     if not given or any(gram.shape[2] > 1 for gram in grams):
         return of_one_size(gram_in, gram_out), None, 1

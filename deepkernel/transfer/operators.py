@@ -41,8 +41,8 @@ class PFOperator(eqx.Module):
     @classmethod
     def _of(cls, stages: list[tuple[Any, Array]], function: Any, ridge: Any, rank: Any) -> Self:
         """Of `function`, which sends the first kernel's samples to the second's."""
-        kernels, X = [kernel._reduced() for kernel, _ in stages], stages[0][1]
-        grams = [kernel._reduced()._between(samples) for kernel, samples in stages]
+        (first, X), (last, images) = ((kernel._reduced(), X) for kernel, X in stages)
+        grams = first._between(X), last._between(images)
         squares, coefficients = _singular_pairs(*grams, ridge, rank)
         # The norm's own search gives the first, and judges whether the dtype resolves them all.
         norm = pf_norm_between(*grams, ridge)
@@ -51,10 +51,10 @@ class PFOperator(eqx.Module):
         values = values.at[0].set(norm) * jnp.where(jnp.isnan(norm), jnp.nan, 1)
         shapes = {gram.value_shape for gram in grams} - {()}
         if len({gram.shape[2] for gram in grams} - {1}) == 2:
-            return cls(values, *kernels, X, None, function)
+            return cls(values, first, last, X, None, function)
         coefficients = oriented(coefficients.reshape(-1, len(values)))
         coefficients = coefficients.reshape(len(X), *max(shapes, default=()), -1)
-        return cls(values, *kernels, X, coefficients, function)
+        return cls(values, first, last, X, coefficients, function)
 
     @property
     def right_singular_functions(self) -> Expansion:

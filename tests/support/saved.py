@@ -13,7 +13,17 @@ import numpy as np
 import optax
 
 import deepkernel as dk
-from deepkernel import algebras, gp, heads, kernels, layers, regularizers, symmetries
+from deepkernel import (
+    algebras,
+    gp,
+    heads,
+    kernels,
+    layers,
+    regularizers,
+    rkhm,
+    symmetries,
+    transfer,
+)
 from deepkernel.estimators import DeepRKHMClassifier, DeepRKHMRegressor
 from deepkernel.models import Scaler
 
@@ -149,6 +159,22 @@ def words():
     return chain(MATRICES, *specs, head=heads.UnitTrace())
 
 
+def operators():
+    model = transfer.TransferOperator(kernels.RBF(), 2, centers=X[:4], reversible=True)
+    spectra = vectors().pf_operator(X, rank=2), rkhm.pca(kernels.RBF(), X, 2)
+    return model, model.condition(X[:-1], X[1:]), *spectra
+
+
+def spectra(parts):
+    model, dynamics, operator, components = parts
+    functions = dynamics.eigenfunctions, dynamics.left_eigenfunctions, components.transform
+    return [
+        *(function(NEW) for function in functions),
+        dynamics.predict(NEW, steps=2)[:, :2] * model.ridge * 1e6,
+        operator.left_singular_functions.predict(NEW[:, :3]),
+    ]
+
+
 # How each was built, and how it is used.
 KINDS = {
     "vectors": (vectors, predict),
@@ -208,6 +234,7 @@ KINDS = {
         lambda e: e.eigenfunctions(NEW),
     ),
     "symmetric": (symmetric, lambda parts: [*map(predict, parts[:2]), *moments(parts[2])]),
+    "operators": (operators, spectra),
     "words": (words, lambda model: model.predict(NEW.reshape(3, 2, 2))),
     "regressor": (lambda: estimator(DeepRKHMRegressor, y), lambda model: model.predict(NEW, True)),
     "classifier": (lambda: estimator(DeepRKHMClassifier, y > 0), lambda m: m.predict_proba(NEW)),

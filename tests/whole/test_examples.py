@@ -40,6 +40,17 @@ def test_nuts_matches_the_posterior_on_a_grid():
     np.testing.assert_allclose(draws.std(axis=1), deviation, rtol=0.2)
 
 
+@pytest.mark.slow
+def test_the_transfer_operators_figures(tmp_path, optimized):
+    error, (fixed, learned) = runpy.run_path(str(EXAMPLES / "transfer_operators.py"))["main"](
+        tmp_path
+    )
+    assert error < 0.03
+    np.testing.assert_allclose(learned, [4.235, 21.42, 35.74], rtol=0.12)
+    assert fixed[2] > 2 * learned[2]
+    assert len(list(tmp_path.glob("*.png"))) == 2
+
+
 def test_every_example_is_run_here():
     source = Path(__file__).read_text(encoding="utf-8")
     assert [path.name for path in EXAMPLES.glob("*.py") if f'"{path.name}"' not in source] == []

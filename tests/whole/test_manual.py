@@ -23,6 +23,9 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     if page.name == "README.md":
         assert namespace["rmse"] < 0.1
         assert namespace["errors"][0] < namespace["errors"][1] / 4
+    if page.name == "dynamics.md":
+        for rates in (namespace["rates"], namespace["learned_rates"]):
+            assert list(rates) == pytest.approx([4.235, 21.42, 35.74], rel=0.15)
     if page.name == "symmetry.md":
         assert namespace["error"] < 0.06  # the deep model's, on the finer grid
 
