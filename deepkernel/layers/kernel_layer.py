@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import paramax
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
@@ -64,6 +65,12 @@ class KernelLayer(Layer, Extensible):
                 "Whitened coefficients are computed. Set weights, or use whiten=False."
             )
         return require_finite(compiled(self._stage, None).link.weights, NOT_FINITE)
+
+    @property
+    def expansion(self) -> Expansion:
+        """The layer less its skip, with values in the output algebra's coordinates."""
+        kernel, lift = paramax.unwrap(self._with(_centers=None))._action
+        return Expansion(kernel, self.centers, lift(self.coefficients))
 
     def apply(self, X: Any) -> Inexact[Array, "n ..."]:
         return checked_apply(self, X)

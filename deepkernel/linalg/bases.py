@@ -88,7 +88,7 @@ class Basis(abc.ABC):
             if at_once or by_platform(cpu=False, accelerator=True):
                 results.append(jax.vmap(function)(*entries))
             else:
-                entries = _after(results[-1], entries) if results else entries
+                entries = after(results[-1], entries) if results else entries
                 results.append(jax.lax.map(lambda entry: function(*entry), entries))
         return tuple(results)
 
@@ -110,7 +110,7 @@ class Basis(abc.ABC):
         return jax.tree.reduce(jnp.add, sums)
 
 
-def _after(earlier: Any, arrays: Any) -> Any:
+def after(earlier: Any, arrays: Any) -> Any:
     """The same arrays, which XLA must wait for: a user's `vmap` makes batched calls of any loop."""
     zero = 0 * jax.tree.leaves(earlier)[0].ravel()[:1].real.sum()
     return jax.tree.map(lambda x: x + zero.astype(x.dtype), arrays)

@@ -134,7 +134,7 @@ def _(primals: tuple[Any, ...], tangents: Any) -> tuple[Any, Any]:
     """An eigenvector turns toward all the others, but for those that it ties with."""
     gram, (values, vectors) = primals[0], _with_derivative(*primals)
     fixed, known, axes = without_derivative((gram, values, vectors))
-    size = jnp.abs(known).max()
+    size = jnp.where(known.any(), jnp.abs(known).max(), 1)
 
     def along(X: Array, vectors: Array = vectors) -> Array:
         return (vectors.conj() * X).sum(axis=0, keepdims=True)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
+from .bases import after
 from .basics import adjoint, matmul
 from .cholesky import solve_lower, solve_upper
 from .gram import Gram
@@ -28,6 +29,11 @@ class Metric(eqx.Module):
 
     def __init__(self, gram: Gram) -> None:
         self.factor = gram.blockwise(lambda x: jax.lax.linalg.cholesky(x, symmetrize_input=False))
+
+    @classmethod
+    def in_turn(cls, first: Gram, second: Gram) -> tuple["Metric", "Metric"]:
+        """Under `vmap`, two factorizations that ran at once could wait for each other forever."""
+        return (metric := cls(first)), cls(after(metric, second))
 
     def solve(self, columns: Inexact[Array, "m d k"]) -> Inexact[Array, "m d k"]:
         return self._divided(lambda factor, x: solve_upper(factor, solve_lower(factor, x)), columns)

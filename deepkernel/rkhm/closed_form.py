@@ -8,7 +8,7 @@ import paramax
 from jaxtyping import Array, PRNGKeyArray
 
 from .. import losses
-from ..checks import as_samples, on_host
+from ..checks import as_samples, checked_samples, on_host
 from ..kernels.common import AbstractKernel, checked_kernel
 from ..parameters import InUnits, is_fixed, value_of
 from ..programs import Program
@@ -26,7 +26,7 @@ class ClosedFormModel(Model):
     @classmethod
     def from_data(cls, X: Any, kernel: Any, **options: Any) -> Self:
         """Set each lengthscale that was left out from `X`. `options` go to the constructor."""
-        X, kernel = as_samples(X, "X"), checked_kernel(kernel)
+        X, kernel = as_samples(cls._typical(checked_samples(X, "X")), "X"), checked_kernel(kernel)
         kernel = kernel if (known := on_host(X)) is None else kernel._informed_by(known)
         return cls(Program(_adapted)(kernel, X), **options)
 
@@ -42,8 +42,14 @@ class ClosedFormModel(Model):
     def forward(self, X: Any, *, key: Any = None) -> NoReturn:
         raise TypeError(
             "A closed-form model fits its training data by itself, and takes no loss. Leave "
-            "objective= out, or pass one of its own, such as gp.leave_one_out_error."
+            "objective= out, or pass one of its own, such as gp.leave_one_out_error or "
+            "transfer.negative_vamp_score."
         )
+
+    @staticmethod
+    def _typical(X: Any) -> Any:
+        """The samples that set the kernel up."""
+        return X
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
         return self.condition(*training()).predict
@@ -75,12 +81,13 @@ class OnCenters(ClosedFormModel):
         key: PRNGKeyArray | None = None,
         **options: Any,
     ) -> Self:
-        """Set each lengthscale that was left out from `X`, one per coordinate.
+        """Set each lengthscale that was left out from `X`: the median distance, as the start of one
+        value for each coordinate.
 
         With `num_centers` and a key, take that many samples as centers. `options` go to the
         constructor.
         """
-        X = as_samples(X, "X")
+        X = checked_samples(X, "X")
         if num_centers is not None:
             options["centers"] = random_centers(X, num_centers, key)
         return super().from_data(X, kernel, **options)

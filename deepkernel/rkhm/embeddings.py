@@ -8,7 +8,7 @@ import paramax
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import linalg
-from ..checks import require_count, require_key, with_all_digits
+from ..checks import on_host, require_count, require_key, with_all_digits
 from ..kernels.common import AbstractKernel, alike, checked_kernel
 from ..kernels.precision import precisely
 from ..linalg.basics import eigenpairs
@@ -66,7 +66,12 @@ def mmd_test(
     require_key(key)
     count = require_count(num_permutations, "num_permutations")
     kernel, X, Z = _checked(kernel, X, Z, 1)
-    result = precisely(kernel, X, _test, kernel, X, Z, jax.random.split(key, count))
+    result, is_blind = precisely(kernel, X, _test, kernel, X, Z, jax.random.split(key, count))
+    if on_host(is_blind):
+        raise ValueError(
+            "This kernel finds no two samples alike, so it cannot compare the sets. Take its "
+            "lengthscale from the data, as in kernel.adapted_to(np.concatenate([X, Z]))."
+        )
     return kernel._finite(result, "The MMD is not finite.")
 
 
@@ -108,7 +113,7 @@ def _squared_mmd(kernel: Any, X: Array, Z: Array, unbiased: bool) -> Array:
     return value[0, 0].real if unbiased else jnp.maximum(value[0, 0].real, 0)
 
 
-def _test(kernel: Any, X: Array, Z: Array, keys: PRNGKeyArray) -> MMDTest:
+def _test(kernel: Any, X: Array, Z: Array, keys: PRNGKeyArray) -> tuple[MMDTest, Array]:
     kernel, (points, weights) = paramax.unwrap(kernel), _pooled(X, Z)
     given, size = weights[:, 0] - weights[:, 1], _identity(kernel, points).size
 
@@ -124,4 +129,8 @@ def _test(kernel: Any, X: Array, Z: Array, keys: PRNGKeyArray) -> MMDTest:
     # Splits that tie differ by rounding, and must count alike or the test loses its level.
     rounding = len(points) ** 0.5 * jnp.finfo(values.dtype).eps * abs(kernel._diag(points)).max()
     is_as_large = values >= values[0] * (1 - _TIE) - rounding
-    return MMDTest(values[0], is_as_large.mean(dtype=values.dtype), values[1:])
+    # Under a diagonal Gram matrix, the statistic is the samples' terms with themselves.
+    own = jnp.atleast_2d(linalg.einsum("i,i...->...", given**2, kernel._diag(points)))
+    is_blind = jnp.abs(values - eigenpairs(own)[0][-1]).max() <= rounding
+    p_value = jnp.where(is_blind, jnp.nan, is_as_large.mean(dtype=values.dtype))
+    return MMDTest(values[0], p_value, values[1:]), is_blind

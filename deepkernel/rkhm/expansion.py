@@ -22,9 +22,7 @@ class Precise(Finished):
     """A closed form's result, whose arrays may be float64 while `jax_enable_x64` is off."""
 
     def _on_device(self) -> Any:
-        """JAX would round float64 arrays that have been moved to the host."""
-        with jax.enable_x64():
-            return jax.tree.map(lambda x: jax.device_put(x) if type(x) is np.ndarray else x, self)
+        return on_device(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
@@ -74,6 +72,12 @@ def _inner(left: Expansion, right: Expansion) -> Array:
     columns = form._columns(left._coefficients).conj(), form._columns(values)
     has_columns = any(x.shape[1:] != form.value_shape for x in (left._coefficients, values))
     return einsum("iak,ial->kl" if has_columns else "iak,iak->", *columns)
+
+
+def on_device(tree: Any) -> Any:
+    """JAX would round float64 arrays that have been moved to the host."""
+    with jax.enable_x64():
+        return jax.tree.map(lambda x: jax.device_put(x) if type(x) is np.ndarray else x, tree)
 
 
 def _unpickled(cls: type, *fields: Any) -> Precise:

@@ -47,6 +47,7 @@ TAGS = indexed(
         ),
         *_alike("rkhm", "PrincipalComponents"),
         *_alike("transfer", "Dynamics PFOperator TransferOperator"),
+        *_alike("transfer.dynamics", "Forecast"),
         *_alike("models.deep_rkhm", "Links"),
         *_alike("layers", "ConvNet Dense KernelLayer PatchLayer PatchSpec"),
         *_alike("layers", "CirculantLayer CirculantSpec EquivariantLayer"),

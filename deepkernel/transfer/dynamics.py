@@ -15,9 +15,35 @@ from ..linalg.basics import phases
 from ..linalg.float64 import compiled_in_float64
 from ..linalg.general_eigen import general_eigenpairs
 from ..rkhm import EmpiricalMeasure, Expansion, Measure
-from ..rkhm.expansion import Precise, for_users
+from ..rkhm.expansion import Precise, for_users, on_device
 
+_NEARLY_ALL = 0.9
 _UNSEEN = 1e-6  # a variance, for functions that vanish on the held-out pairs
+
+
+class Forecast(eqx.Module):
+    """An observable one lag on, as `baseline + basis(x)·weights`."""
+
+    weights: Inexact[Array, "rank ..."]
+    baseline: Inexact[Array, "..."]
+
+    @classmethod
+    def of(cls, weights: Any, mean: Any, constant: Any, shape: tuple[int, ...]) -> Self:
+        """From the regression of an observable and of the constant, and the observable's mean.
+
+        The basis holds the constant only nearly, and an offset in the data would magnify that
+        error. So the mean is taken out, unless the basis lacks the constant, as a linear one does.
+        """
+        if constant is None:
+            baseline = _arrays(mean).zeros_like(mean, shape=weights.shape[1:])
+        else:
+            baseline = mean * _holds_constant(constant)
+            weights = weights - constant * baseline[None]
+        return cls(weights.reshape(len(weights), *shape), baseline.reshape(shape))
+
+
+def _holds_constant(constant: Any) -> Any:
+    return (abs(constant) ** 2).sum() > _NEARLY_ALL
 
 
 class Dynamics(Precise):
@@ -31,7 +57,8 @@ class Dynamics(Precise):
     _dual: Inexact[Array, "m ... rank"]  # the coefficients of E[basis(x) | y]
     _matrix: Inexact[Array, "rank rank"]  # the Koopman operator in that basis
     _variance: Inexact[Array, "rank rank"]  # the basis's; with the ridge it would be I
-    _outputs: Inexact[Array, "rank ..."] | None  # the observable one lag on, in that basis
+    _constant: Inexact[Array, "rank 1"] | None  # the function 1 in that basis, for a scalar kernel
+    _forecast: Forecast | None
     reversible: bool = eqx.field(static=True)
 
     @property
@@ -64,14 +91,20 @@ class Dynamics(Precise):
 
     @property
     def modes(self) -> Inexact[Array, "rank ..."]:
-        """The forecast after `t` steps is `Σ_j λ_j^t g_j(x) modes[j]`."""
+        """The forecast after `t` steps is `baseline + Σ_j λ_j^t g_j(x) modes[j]`."""
         values, _, inverse = self._spectrum()
-        return jnp.asarray(_times(inverse / values[:, None], self._observable()))
+        return jnp.asarray(_times(inverse / values[:, None], for_users(self._observable().weights)))
+
+    @property
+    def baseline(self) -> Inexact[Array, "..."]:
+        """The observable's mean in training, or zero if `basis` lacks the constant."""
+        return jnp.asarray(for_users(self._observable().baseline))
 
     def predict(self, X: Any, steps: int = 1) -> Inexact[Array, "n ..."]:
         """The expected state, or the expected observable, `steps` lags after each of `X`."""
-        weights = _times(self._power(steps), self._observable())
-        return self._combined(self.basis._coefficients, weights, X)
+        forecast = self._observable()
+        weights = _times(self._power(steps), for_users(forecast.weights))
+        return self._combined(self.basis._coefficients, weights, X, forecast.baseline)
 
     def observing(self, X: Any, values: Any) -> Self:
         """The same operator, whose `predict` and `modes` concern another observable.
@@ -79,17 +112,21 @@ class Dynamics(Precise):
         `values[i]` is that observable one lag after `X[i]`, such as `g(Y)` for pairs `(X, Y)`.
         """
         X, values = self._states(X), checked_samples(values, "values")
-        checks.require_paired(X, values)
+        if len(X) != len(values) or len(X) == 0:
+            raise ValueError(f"X has {len(X)} states, so values needs as many; got {len(values)}.")
         if values.shape[1 : 1 + len(self._value_shape)] != self._value_shape:
             raise ValueError(
                 f"Under this kernel an observable's shape starts with {self._value_shape}; got "
                 f"{values.shape[1:]}. For one number a state, use a scalar kernel."
             )
-        variance, correlation = self._means(_with_values, X, values)
+        variance, correlation, of_one, mean = self._means(_with_values, X, values)
         xp, own = _arrays((variance, self._variance)), for_users(self._variance)
-        outputs = xp.linalg.solve(variance + xp.eye(len(own)) - own, correlation)
-        outputs = outputs.reshape(len(own), *values.shape[1 + len(self._value_shape) :])
-        return dataclasses.replace(self, _outputs=outputs)._on_device()
+        weights, constant = (
+            xp.linalg.solve(variance + xp.eye(len(own)) - own, x) for x in (correlation, of_one)
+        )
+        shape = values.shape[1 + len(self._value_shape) :]
+        forecast = Forecast.of(weights, mean, None if self._value_shape else constant, shape)
+        return dataclasses.replace(self, _forecast=forecast)._on_device()
 
     def evolve(self, start: Any, steps: int = 1) -> Expansion:
         """The distribution `steps` lags after `start`, which is a `Measure` or samples of one.
@@ -145,13 +182,13 @@ class Dynamics(Precise):
         with jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
             return _arrays(matrix).linalg.matrix_power(matrix, steps - 1)
 
-    def _observable(self) -> Any:
-        if self._outputs is None:
+    def _observable(self) -> Forecast:
+        if self._forecast is None:
             raise ValueError(
                 f"This kernel forecasts observables of shape {self._value_shape}, which the states "
                 "do not have. Name one with observing(X, values), or use a scalar kernel."
             )
-        return for_users(self._outputs)
+        return self._forecast
 
     @property
     def _value_shape(self) -> tuple[int, ...]:
@@ -160,10 +197,9 @@ class Dynamics(Precise):
     def _states(self, X: Any) -> Any:
         return require_sample_shape(checked_samples(X, "X"), self.basis._centers.shape[1:])
 
-    def _combined(self, coefficients: Array, weights: Any, X: Any) -> Array:
-        functions = dataclasses.replace(self.basis, _coefficients=coefficients)._on_device()
-        weights = dataclasses.replace(self, _outputs=weights)._on_device()._outputs
-        function = eqx.Partial(_combination, functions, weights)
+    def _combined(self, coefficients: Array, weights: Any, X: Any, baseline: Any = None) -> Array:
+        functions = dataclasses.replace(self.basis, _coefficients=coefficients)
+        function = on_device(eqx.Partial(_combination, functions, weights, baseline))
         return chunks.predict(function, X, functions._centers.shape[1:])
 
     def _covariances(self, X: Any, Y: Any) -> tuple[Any, ...]:
@@ -196,8 +232,9 @@ def _times(matrix: Any, values: Any) -> Any:
         return _arrays((matrix, values)).tensordot(matrix, values, 1)
 
 
-def _combination(functions: Expansion, weights: Array, X: Array) -> Array:
-    return _times(functions._values(X), weights)
+def _combination(functions: Expansion, weights: Array, baseline: Any, X: Array) -> Array:
+    values = _times(functions._values(X), weights)
+    return values if baseline is None else values + jnp.broadcast_to(baseline, values.shape)
 
 
 def _mean_product(shares: Array, left: Array, right: Array) -> Array:
@@ -207,7 +244,8 @@ def _mean_product(shares: Array, left: Array, right: Array) -> Array:
 
 def _with_values(basis: Expansion, shares: Array, X: Array, values: Array) -> tuple[Array, ...]:
     now = basis._values(X)
-    return _mean_product(shares, now, now), _mean_product(shares, now, values)
+    products = (_mean_product(shares, now, x) for x in (now, values, jnp.ones_like(now[..., 0])))
+    return *products, _times(shares, values).ravel()
 
 
 def _with_later(basis: Expansion, shares: Array, X: Array, Y: Array) -> tuple[Array, ...]:
@@ -219,5 +257,7 @@ def _with_later(basis: Expansion, shares: Array, X: Array, Y: Array) -> tuple[Ar
 def _evolved(dynamics: Dynamics, start: Measure, power: Array) -> Expansion:
     basis = dynamics.basis
     means = _times(start.kernel_mean(basis.kernel, basis._centers).conj(), basis._coefficients)
-    coefficients = _times(dynamics._dual, _times(means, power).conj())
+    means, constant = _times(means, power), dynamics._constant
+    mass = jnp.where(_holds_constant(constant), _times(means, constant)[0], 1)  # which would leak
+    coefficients = _times(dynamics._dual, (means / mass).conj())
     return dataclasses.replace(basis, _coefficients=coefficients)

@@ -1,6 +1,5 @@
 """Learning a dynamical system's transfer operator, by reduced-rank regression."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -32,11 +31,12 @@ from ..rkhm import Expansion
 from ..rkhm.centers import spanning_centers
 from ..rkhm.closed_form import OnCenters
 from . import moments
-from .dynamics import Dynamics, checked_pairs
+from .dynamics import Dynamics, Forecast, checked_pairs
 from .moments import Moments, Span, products, rounding
 
 _COPIES = 10  # square matrices alive at once
 _STAND_INS = 128  # rows of a batch that serve an exact model as centers in training
+_TYPICAL_ROWS = 4096  # that set the kernel up
 _LEAST_SHARE = 0.01  # of a function's variance, beside the ridge's
 _WORTH_WHITENING = 2**34  # products; beyond, time matters more than digits past the fourth
 _NOT_FINITE = "The operator is not finite."
@@ -100,8 +100,8 @@ class TransferOperator(OnCenters):
         if (known := on_host(is_resolved)) is not None and not known.all():
             raise NumericalError(
                 f"rank is {self.rank}, but with this kernel and ridge the data resolves only "
-                f"{known.sum()} functions. Lower the rank or the ridge, or use a lengthscale near "
-                "the distances between the states, and more centers."
+                f"{known.sum()} of those functions. Lower the rank or the ridge, or use a "
+                "lengthscale near the distances between the states, and more centers."
             )
         return dynamics
 
@@ -112,6 +112,10 @@ class TransferOperator(OnCenters):
         _, span, sums = self._moments(X, Y, both=True)
         score = compiled_in_float64(moments.vamp_score, span, sums, self.ridge, self.rank)
         return self.kernel._finite(score, _NOT_FINITE)
+
+    @staticmethod
+    def _typical(X: Any) -> Any:
+        return X[np.linspace(0, len(X) - 1, min(len(X), _TYPICAL_ROWS)).astype(int)]
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
         return lambda X: self._estimated(*training(), strictly=False)[0].predict(X)
@@ -194,12 +198,12 @@ def _regressed(
 ) -> tuple[Dynamics, Array, Array]:
     """The estimate, whether the data resolves each of its functions, and whether all is finite."""
     model, rank, own = paramax.unwrap(model), model.rank, span.metric
-    before = Metric(span.ridged(sums.first, model.ridge))
     if sums.second is None:
         # With less jitter, rounding errors would pass for features that can be predicted.
-        later = Metric(shifted(own, rounding(own, float(np.finfo(float).eps) ** 0.5)))
+        later = shifted(own, rounding(own, float(np.finfo(float).eps) ** 0.5))
     else:
-        later = Metric(span.ridged(sums.second, model.ridge))
+        later = span.ridged(sums.second, model.ridge)
+    before, later = Metric.in_turn(span.ridged(sums.first, model.ridge), later)
     basis = before.singular_pairs(sums.cross, later, rank)[1]
     # Each function's largest value at the centers is positive, and so is the constant.
     basis = basis * phases(span.values(basis).reshape(-1, rank))[None]
@@ -207,17 +211,20 @@ def _regressed(
     noise = rounding(sums.first) * linalg.squared_modulus(basis).sum(axis=(0, 1))
     is_resolved = jnp.diagonal(variance).real > jnp.maximum(noise, _LEAST_SHARE)
     dual = before.solve(moments.turned(sums.cross)._apply(basis))
-    outputs = None
-    if sums.states is not None:
-        outputs = linalg.einsum("iar,iak->rk", basis.conj(), sums.states)
-        outputs = outputs.reshape(rank, *shape[len(own.value_shape) :])
+    constant, outputs = (
+        None if x is None else linalg.einsum("iar,iak->rk", basis.conj(), x)
+        for x in (sums.constant, sums.states)
+    )
+    forecast = None
+    if outputs is not None:
+        forecast = Forecast.of(outputs, sums.mean, constant, shape[len(own.value_shape) :])
     basis, dual = (
         span.coefficients(x).reshape(len(x), *own.value_shape, rank) for x in (basis, dual)
     )
     functions = Expansion(model.kernel._without_matrix(), centers, basis)
-    dynamics = Dynamics(functions, dual, matrix, variance, outputs, model.reversible)
+    is_finite = jnp.isfinite(matrix).all()
     if strictly:
         unless_wrong = jnp.where(is_resolved.all(), 1, jnp.nan)
-        outputs = None if outputs is None else outputs * unless_wrong
-        dynamics = dataclasses.replace(dynamics, _matrix=matrix * unless_wrong, _outputs=outputs)
-    return dynamics, is_resolved, jnp.isfinite(matrix).all()
+        matrix, forecast = jax.tree.map(lambda x: x * unless_wrong, (matrix, forecast))
+    dynamics = Dynamics(functions, dual, matrix, variance, constant, forecast, model.reversible)
+    return dynamics, is_resolved, is_finite

@@ -58,6 +58,8 @@ class Moments(NamedTuple):
     second: Gram | None  # of k(y) k(y)*
     cross: Gram  # of k(x) k(y)*
     states: Inexact[Array, "m d k"] | None  # of k(x) y, if states are shaped like outputs
+    constant: Inexact[Array, "m 1 1"] | None  # of k(x), for a scalar kernel
+    mean: Inexact[Array, " k"]  # of y
 
 
 def moments(
@@ -81,16 +83,20 @@ def moments(
     def moment(left: Gram, right: Gram) -> Gram:
         return left.blockwise(weighted, right, at_once=True)
 
-    def with_states(gram: Gram, states: Array) -> Array | None:
-        if states.shape[1 : 1 + len(gram.value_shape)] != gram.value_shape:
-            return None
-        return gram._apply(gram._columns(states) * shares[:, None, None])
+    def first_order(gram: Gram, states: Array) -> tuple[Any, ...]:
+        weights, axes = shares[:, None, None], gram.value_shape
+        fits = states.shape[1 : 1 + len(axes)] == axes
+        return (
+            gram._apply(gram._columns(states) * weights) if fits else None,
+            None if axes else gram._apply(weights),
+            matmul(shares, states.reshape(len(states), -1)),
+        )
 
     second = moment(of_y, of_y) if both or reversible else None
-    forward = Moments(moment(of_x, of_x), second, moment(of_x, of_y), with_states(of_x, Y))
+    forward = Moments(moment(of_x, of_x), second, moment(of_x, of_y), *first_order(of_x, Y))
     if second is None or not reversible:
         return forward
-    backward = Moments(second, forward.first, turned(forward.cross), with_states(of_y, X))
+    backward = Moments(second, forward.first, turned(forward.cross), *first_order(of_y, X))
     return jax.tree.map(lambda a, b: (a + b) / 2, forward, backward)
 
 
@@ -124,8 +130,8 @@ def vamp_score(span: Span, sums: Moments, ridge: Any, rank: int) -> Float[Array,
 def _canonical(covariances: tuple[Gram, ...], rank: int) -> tuple[Array, Array, Array]:
     """The squared correlations, the functions of `x`, and their regressions on `y`."""
     first, second, cross = covariances
-    later = Metric(second)
-    squares, left = Metric(first).singular_pairs(cross, later, rank)
+    before, later = Metric.in_turn(first, second)
+    squares, left = before.singular_pairs(cross, later, rank)
     return squares, left, later.solve(turned(cross)._apply(left))
 
 

@@ -75,7 +75,7 @@ class PFOperator(eqx.Module):
 
     def __call__(self, expansion: Expansion) -> Expansion:
         """The image of an expansion in `input_kernel`, whose centers may lie anywhere."""
-        require_type(expansion, Expansion, "The operator's argument", "an rkhm.Expansion")
+        require_type(expansion, Expansion, "The operator's argument", "like layer.expansion")
         if not are_one_kernel(expansion.kernel, self.input_kernel):
             raise ValueError("The expansion must be in this operator's input_kernel.")
         _ = self.right_singular_functions  # which refuses values of two sizes

@@ -24,14 +24,25 @@ def pairs(
         delays: How many frames make up a state, as in `delay_embedding`.
         spacing: The frames from one of those to the next.
 
-    Of one trajectory, both results are views, so a memory-mapped one is not copied.
+    Of one trajectory, both results are views, so a memory-mapped one is not copied. Of several,
+    both are copies.
     """
     lag, span = require_count(lag, "lag"), _span(delays, spacing)
     is_several = isinstance(trajectories, list | tuple) and not all(map(np.isscalar, trajectories))
     parts = [
-        require_numbers(part, f"Trajectory {index}" if is_several else "The trajectory", _GAPS)
+        require_numbers(part, f"trajectories[{index}]" if is_several else "trajectories", _GAPS)
         for index, part in enumerate(trajectories if is_several else [trajectories])
     ]
+    if (
+        parts[0].ndim == 1
+        and len({x.shape for x in parts}) == 1
+        and len(parts) > max(len(parts[0]), 8)
+    ):
+        raise ValueError(
+            f"This list could be {len(parts)} trajectories of {len(parts[0])} numbers, or one of "
+            f"{len(parts)} frames. For one, pass np.array(frames). For several, give each the "
+            f"shape ({len(parts[0])}, 1)."
+        )
     for index, part in enumerate(parts):
         if part.shape[1:] != parts[0].shape[1:]:
             raise ValueError(
@@ -57,7 +68,7 @@ def delay_embedding(trajectory: Any, delays: int, spacing: int = 1) -> np.ndarra
 
     They stand in for coordinates that were not observed. The result is a view.
     """
-    trajectory, span = require_numbers(trajectory, "The trajectory", _GAPS), _span(delays, spacing)
+    trajectory, span = require_numbers(trajectory, "trajectory", _GAPS), _span(delays, spacing)
     if len(trajectory) < span:
         raise ValueError(f"One state needs {span} frames; the trajectory has {len(trajectory)}.")
     return _windows(trajectory, span, spacing) if span > 1 else trajectory

@@ -147,3 +147,10 @@ def test_derivatives_of_leading_eigenpairs(rng, x64):
         return (values * (probe * vectors).sum(axis=0) ** 2).sum()
 
     check_derivatives(value, jnp.zeros((130, 130)), rng)
+
+
+def test_the_zero_matrix_has_finite_derivatives():
+    _, slopes = jax.jvp(
+        lambda m: leading_eigenpairs(m, 2), (jnp.zeros((3, 3)),), (jnp.ones((3, 3)),)
+    )
+    assert all(np.isfinite(slope).all() for slope in slopes)

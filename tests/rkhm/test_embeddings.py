@@ -141,6 +141,7 @@ def test_bad_input(rng):
     with pytest.raises(dk.NumericalError, match="resolve 2 components"):
         rkhm.pca(kernels.Linear(), X, rank=3)
     calls = {
+        "no two samples alike": lambda: rkhm.mmd_test(KERNEL, 1e3 * X, 1e3 * X + 7e3, key=KEY),
         "at most 5 components": lambda: rkhm.pca(KERNEL, X, rank=6),
         "Each needs at least 2": lambda: rkhm.squared_mmd(KERNEL, X, X[:1], unbiased=True),
         "samples of one shape": lambda: rkhm.squared_mmd(KERNEL, X, X[:, :1]),

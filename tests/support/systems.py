@@ -47,6 +47,7 @@ class Regression:
 
     def predict(self, X, steps, values=None):
         values = self.Y if values is None else values
-        weights = self.regression @ values.reshape(self.regression.shape[1], -1)
+        baseline = values.mean(axis=0) * (len(self.features(X)) == len(X))  # for a scalar kernel
+        weights = self.regression @ (values - baseline).reshape(self.regression.shape[1], -1)
         weights = np.linalg.matrix_power(self.operator, steps - 1) @ weights
-        return (self.features(X) @ weights).reshape(len(X), *values.shape[1:])
+        return baseline + (self.features(X) @ weights).reshape(len(X), *values.shape[1:])

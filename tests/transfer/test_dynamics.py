@@ -58,7 +58,12 @@ def test_against_the_dense_formulas(options):
 
 def test_eigenfunctions_and_modes_make_up_the_forecast(fitted):
     values, functions = np.asarray(fitted.eigenvalues), np.asarray(fitted.eigenfunctions(X))
-    assert_close((functions * values**3) @ np.asarray(fitted.modes), fitted.predict(X, 3), 1e-5)
+    assert_close(
+        Y.mean(axis=0) + (functions * values**3) @ np.asarray(fitted.modes),
+        fitted.predict(X, 3),
+        1e-5,
+    )
+    assert_close(fitted.baseline, Y.mean(axis=0), 1e-6)
     assert_close(np.mean(np.abs(functions) ** 2, axis=0), np.ones(3), 1e-5)
     assert abs(functions[:, 0].mean() - 1) < 0.02
     assert_close(fitted.timescales(0.5)[1:], -0.5 / np.log(np.abs(values[1:])), 1e-5)
@@ -269,6 +274,34 @@ def test_a_rank_that_the_data_does_not_resolve():
         with pytest.raises(dk.NumericalError, match=message):
             estimate.condition(*data)
     assert np.isnan(eqx.filter_jit(lambda m: m.condition(X, Y).eigenvalues)(cases[0][0])).all()
+
+
+@pytest.mark.slow
+def test_forecasts_do_not_depend_on_the_origin_and_mass_does_not_leak(fitted):
+    moved = model(centers=Z + 300).condition(X + 300, Y + 300)
+    for steps in (1, 10_000):
+        expected = fitted.predict(NEW, steps) + 300
+        assert_close(moved.predict(NEW + 300, steps), expected, 1e-6)
+        assert_close(fitted.observing(X, Y + 300).predict(NEW, steps), expected, 1e-6)
+        assert_close(fitted.evolve(NEW, steps).predict(X).mean(), 1, 5e-3)
+
+
+@pytest.mark.slow
+def test_a_linear_kernel_forecasts_a_linear_system_exactly():
+    A = X + [1.0, 0.5]
+    result = TransferOperator(kernels.Linear(), 2, ridge=1e-9, centers=Z).condition(
+        A, A @ TURNING.T
+    )
+    assert_close(result.predict(NEW, 7), NEW @ np.linalg.matrix_power(TURNING, 7).T, 1e-5)
+
+
+@pytest.mark.slow
+def test_setting_up_copies_no_frames(monkeypatch):
+    frames, sent = np.broadcast_to(X[:, None], (300, 1000, 2)).reshape(-1, 2), []
+    put = jax.device_put
+    monkeypatch.setattr(jax, "device_put", lambda x: sent.append(len(x)) or put(x))
+    TransferOperator.from_data(frames, kernels.RBF(), num_centers=8, key=jax.random.key(0))
+    assert max(sent) == 4096
 
 
 def test_bad_input(fitted):

@@ -65,8 +65,7 @@ def test_the_model_is_the_last_layer_paired_with_the_operators_image(deep, rng, 
     dk.save(path, model.pf_operator(X, rank=1))
     operator, last, points = dk.load(path), model.layers[-1], rng.normal(size=(5, 3))
     image = operator(rkhm.mean_embedding(operator.input_kernel, points))
-    f = rkhm.Expansion(operator.output_kernel, last.centers, last.coefficients)
-    assert_close(image.inner(f)[0], model.predict(points).mean(axis=0), 1e-4)
+    assert_close(image.inner(last.expansion)[0], model.predict(points).mean(axis=0), 1e-4)
     with pytest.raises(ValueError, match="input_kernel"):
         operator(image)
 

@@ -34,11 +34,12 @@ def test_delays_lie_on_a_last_axis_with_the_newest_last():
             "needs 6 frames, and the longest trajectory has 5",
         ),
         (np.zeros(5), {"delays": 5}, "5 delays needs 6 frames"),
+        (np.zeros((100, 3)).tolist(), {}, "100 trajectories of 3 numbers, or one of 100 frames"),
         ([], {}, "longest trajectory has 0"),
         (
             [np.zeros(3), np.array([0, 1, np.nan])],
             {},
-            "Trajectory 1 has the value nan in row 2.*gap",
+            r"trajectories\[1\] has the value nan in row 2.*gap",
         ),
         ([np.zeros((3, 2)), np.zeros((2, 3))], {}, "Trajectory 1 has frames of shape"),
         (np.zeros(5), {"lag": 0}, "lag must be a positive integer"),
