@@ -22,6 +22,7 @@ from .layers import CirculantSpec, LayerSpec, PatchSpec
 from .models import DeepRKHM, Predictor, estimate_bound
 from .objective import Objective
 from .parameters import frozen, partition, positive, replace
+from .printing import summary
 from .protocol import Model
 from .serialization import ModelFileError, load, save
 from .training import fit
@@ -57,6 +58,7 @@ __all__ = [
     "replace",
     "rkhm",
     "save",
+    "summary",
     "symmetries",
     "training",
     "transfer",

@@ -28,3 +28,29 @@ def unit_disk(eigenvalues: Any, axes: Any, **style: Any) -> Any:
     axes.scatter(np.real(values), np.imag(values), **{"zorder": 2} | style)
     axes.set(xlabel="real part", ylabel="imaginary part", aspect="equal")
     return axes
+
+
+def history(terms: dict[str, np.ndarray], validation: dict[str, np.ndarray], axes: Any) -> Any:
+    axes, shown = axes_or_new(axes), {name: row for name, row in terms.items() if row.ndim == 1}
+    if set(shown) == {"loss", "objective"} and np.array_equal(*shown.values()):
+        del shown["objective"]
+    for name, values in shown.items():
+        axes.plot(values, linewidth=0.8, label=name)
+    if validation:
+        axes.plot(validation["step"], validation["value"], "k.-", label="validation")
+    low, high = axes.dataLim.intervaly
+    axes.set(xlabel="step", yscale="log" if 0 < 20 * low < high else "linear")
+    axes.legend()
+    return axes
+
+
+def band(x: Any, mean: Any, variance: Any, axes: Any, **style: Any) -> Any:
+    """A line for each output, in its 95% interval."""
+    axes, order = axes_or_new(axes), np.argsort(x := np.asarray(x).ravel())
+    means, variances = (np.asarray(A).reshape(len(x), -1)[order].T for A in (mean, variance))
+    for mean, width in zip(means, 1.96 * np.sqrt(variances), strict=True):
+        (line,) = axes.plot(x[order], mean, **style)
+        axes.fill_between(
+            x[order], mean - width, mean + width, color=line.get_color(), alpha=0.2, lw=0
+        )
+    return axes

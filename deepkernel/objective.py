@@ -1,6 +1,7 @@
 """A loss and its regularizers, as one function to minimize."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -12,10 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from . import losses
 from .checks import as_samples, is_traced, require_distinct_when_cast, require_type
 from .parameters import compiled
+from .printing import Printable
 from .protocol import Pass, as_model
 
 
-class PassReader(eqx.Module):
+class PassReader(Printable):
     """A regularizer whose batch brings along the pass that the loss has read."""
 
     reads_rows: ClassVar[bool] = True
@@ -39,8 +41,9 @@ def shared_pass(model: Any, batch: Any) -> Pass | None:
 class Objective(eqx.Module):
     """`loss(model(X), y)` plus named regularizers, each a function of `(model, batch, key=)`.
 
-    A batch is `(X, y)`, or `(X, y, weights)` for a loss that takes `weights=`. Regularizers get
-    `(X, y)` and the model in expanded form, and the built-in ones read the loss's forward pass.
+    A batch is `(X, y)`. A third entry is the rows' weights, or a dict of keywords for the loss.
+    Regularizers get `(X, y)` and the model in expanded form, and the built-in ones read the loss's
+    forward pass.
     """
 
     loss: Callable[[Array, Array], Array] = eqx.field(static=True)
@@ -67,7 +70,9 @@ class Objective(eqx.Module):
         reads_rows = any(not isinstance(term, PassReader) or term.reads_rows for term in terms)
         return type(self) is Objective and losses.is_built_in(self.loss) and not reads_rows
 
-    def check_data(self, model: Any, X: Any, y: Any, *, key: PRNGKeyArray | None = None) -> None:
+    def check_data(
+        self, model: Any, X: Any, y: Any, extras: Any = None, *, key: PRNGKeyArray | None = None
+    ) -> None:
         """Raise now what `jit` would hide later, such as a label beyond the model's classes.
 
         Of `X`, only the shape and dtype are used. With a step's own, and a key, the step finds the
@@ -76,12 +81,30 @@ class Objective(eqx.Module):
         X = jax.ShapeDtypeStruct(X.shape, X.dtype)
         one = eqx.filter_eval_shape(compiled, as_model(model)._pass, X, key).outputs
         outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(y), *x.shape[1:]), x.dtype), one)
-        jax.eval_shape(lambda outputs: self.score(outputs, y), outputs)
+        jax.eval_shape(lambda outputs: self.score(outputs, y, extras), outputs)
+
+    def require_keywords(self, names: Collection[str]) -> None:
+        """Raise unless the loss takes them."""
+        try:
+            if names:
+                inspect.signature(self.loss).bind("outputs", "targets", **dict.fromkeys(names))
+        except TypeError as error:
+            raise TypeError(
+                f"The loss is called with the keywords {sorted(names)}, and {error}. Give it a "
+                "parameter for each extra, and weights= for sample_weight."
+            ) from None
 
     def score(self, outputs: Array, targets: Any, weights: Any = None) -> Float[Array, ""]:
-        """The loss alone."""
-        options = {} if weights is None else {"weights": weights}
-        return self.loss(outputs, losses.aligned_targets(outputs, targets), **options)
+        """The loss alone. In place of the weights, it takes a dict of keywords for the loss."""
+        targets = losses.aligned_targets(outputs, targets)
+        if not isinstance(weights, Mapping):
+            return self.loss(outputs, targets, **({} if weights is None else {"weights": weights}))
+        if "weights" not in weights or not losses.is_built_in(self.loss):
+            return self.loss(outputs, targets, **weights)
+        # The loss averages within the batch, which must then count by its share of all weight.
+        share = jnp.mean(weights["weights"])
+        own = jnp.where(share == 0, 1.0, weights["weights"])
+        return share * self.loss(outputs, targets, **{**weights, "weights": own})
 
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None

@@ -20,12 +20,13 @@ from jaxtyping import Array, Float, Inexact, PyTree
 
 from . import linalg
 from .checks import as_inexact, on_host
+from .printing import Printable
 from .programs import SizedProgram
 
 _LOG_LIMIT = 40.0  # the square of such a value, and of its reciprocal, is finite in float32
 
 
-class Extensible(eqx.Module):
+class Extensible(Printable):
     """A class that users subclass.
 
     `init=False` tells a type checker what Equinox does anyway: the constructor is inherited.

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, Shaped
 
 from . import chunks
 from .checks import as_samples, require_type
+from .printing import Printable
 from .programs import Program
 
 
@@ -25,7 +26,7 @@ class Pass(NamedTuple):
     grams: tuple[Any, ...] = ()  # on each link's centers, where the pass needed it
 
 
-class Model(eqx.Module):
+class Model(Printable):
     """A model that is written for batches of independent rows. A subclass defines `forward`.
 
     Any other module trains too, as a function of one sample.
@@ -66,8 +67,10 @@ class Model(eqx.Module):
         return True
 
 
-class Finished(eqx.Module):
+class Finished(Printable):
     """A result that predicts, and that gradient descent must not take for a model."""
+
+    _trains: ClassVar[bool] = False
 
     @abc.abstractmethod
     def predict(self, X: Any) -> Any: ...

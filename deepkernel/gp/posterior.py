@@ -10,7 +10,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
-from .. import checks, chunks, linalg, losses
+from .. import checks, chunks, figures, linalg, losses
 from ..kernels import Kernel
 from ..kernels.precision import precisely
 from ..linalg.float64 import rounded
@@ -95,6 +95,17 @@ class Posterior(Expansion):
     def loss(self, X: Any, y: Any) -> Float[Array, ""]:
         """The mean squared error on held-out data."""
         return losses.mse(self.predict(X), y)
+
+    def plot(self, X: Any, axes: Any = None, *, include_noise: bool = False, **style: Any) -> Any:
+        """Draw the mean and its 95% interval at inputs of one coordinate, and return the axes."""
+        if math.prod(self._centers.shape[1:]) != 1 or jnp.iscomplexobj(self._coefficients):
+            raise ValueError(
+                "plot needs real outputs, and inputs of one coordinate. For a slice through more, "
+                "draw the results of mean_and_variance yourself."
+            )
+        return figures.band(
+            X, *self.mean_and_variance(X, include_noise=include_noise), axes, **style
+        )
 
     def _precisely(self, function: Callable[..., Any], *arguments: Any) -> Any:
         posterior = self._on_device()

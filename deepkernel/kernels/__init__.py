@@ -14,6 +14,8 @@ from .matrix import (
 )
 from .matrix_features import MatrixPolynomial, MatrixProduct
 from .patches import PatchMean
+from .simple import Constant, White
+from .spectral import SpectralMixture
 from .stationary import (
     RBF,
     Laplacian,
@@ -29,6 +31,7 @@ from .symmetric import Equivariant, Invariant
 __all__ = [
     "RBF",
     "Composed",
+    "Constant",
     "Equivariant",
     "GramKernel",
     "Heat",
@@ -52,8 +55,10 @@ __all__ = [
     "RationalQuadratic",
     "Scaled",
     "Separable",
+    "SpectralMixture",
     "Stationary",
     "StructuredKernel",
     "Sum",
+    "White",
     "as_matrix_kernel",
 ]

@@ -8,6 +8,7 @@ from typing import Any, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import paramax
 from jaxtyping import Array, Inexact
 
@@ -66,6 +67,10 @@ class Kernel(AbstractKernel):
     def compose(self, transform: Callable[..., Any]) -> "Composed":
         """`k(transform(x), transform(y))`, for any function or Equinox module of one sample."""
         return Composed(self, transform)
+
+    def on(self, columns: Any) -> "Composed":
+        """This kernel on some columns of its inputs: one index or a list, on the last axis."""
+        return Composed(self, Columns(columns))
 
 
 class GramKernel(Kernel):
@@ -154,6 +159,24 @@ class Composed(GramKernel):
     def _gram(self, X: Array, Z: Array | None) -> Array:
         features = self._features
         return self.kernel._gram(features(X), None if Z is None else features(Z))
+
+
+class Columns(eqx.Module):
+    indices: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, columns: Any) -> None:
+        indices = np.atleast_1d(columns)
+        if indices.ndim > 1 or indices.size == 0 or indices.dtype.kind not in "iu":
+            raise ValueError(
+                f"on takes the positions of columns, as in on([0, 2]); got {columns!r}."
+            )
+        self.indices = tuple(indices.tolist())
+
+    def __call__(self, x: Array) -> Array:
+        count = (x := jnp.atleast_1d(x)).shape[-1]
+        if outside := [index for index in self.indices if not -count <= index < count]:
+            raise ValueError(f"The kernel is on column {outside[0]}, but the samples have {count}.")
+        return x[..., np.array(self.indices)]
 
 
 class _Function(eqx.Module):

@@ -9,6 +9,7 @@ from jaxtyping import Array, Inexact, PRNGKeyArray
 
 from .. import linalg
 from ..kernels.common import AbstractKernel
+from ..printing import Printable
 from ..protocol import on_each_sample
 
 
@@ -20,7 +21,7 @@ class Stage(NamedTuple):
     gram: linalg.Gram | None = None  # on the link's centers, if that work needed it
 
 
-class Layer(eqx.Module):
+class Layer(Printable):
     """A map built on a kernel, whose Gram matrices enter the Perron–Frobenius norms.
 
     A chain calls its methods with constrained and frozen fields as arrays.

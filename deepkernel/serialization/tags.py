@@ -39,9 +39,9 @@ TAGS = indexed(
         *_alike("kernels", "Heat Laplacian Linear Matern12 Matern32 Matern52 Periodic Polynomial"),
         *_alike("kernels", "RBF RationalQuadratic Composed PatchMean Product Scaled Sum"),
         *_alike("kernels", "MatrixPolynomial MatrixProduct MatrixScaled MatrixSum Separable"),
-        *_alike("kernels", "Equivariant Invariant"),
+        *_alike("kernels", "Equivariant Invariant Constant SpectralMixture White"),
         *_alike("symmetries", "Conjugation Permutations Rotations Shifts"),
-        *_alike("kernels.base", "_Function"),
+        *_alike("kernels.base", "_Function Columns"),
         *_alike(
             "rkhm", "EmpiricalMeasure Expansion GaussianMeasure MercerExpansion UniformMeasure"
         ),

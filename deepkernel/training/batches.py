@@ -4,8 +4,9 @@ import array
 import collections
 import copy
 import itertools
+import operator
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -20,9 +21,11 @@ from ..checks import (
     as_samples,
     checked_samples,
     is_traced,
+    on_host,
     require_count,
     require_no_dates,
     require_paired,
+    require_type,
     working_dtype,
 )
 from ..programs import ONCE, Program, size_class
@@ -32,15 +35,24 @@ _WINDOW_BYTES = 2**26
 _MOST_PADDED = 8192  # rows; beyond, steps on the padding would cost more than compiling
 
 
+Extras = dict[str, Any]  # further arrays with an entry for each row, by the loss's keywords
+
+
+def _batch(X: Any, y: Any, extras: Extras) -> tuple[Any, ...]:
+    return (X, y, extras) if extras else (X, y)
+
+
 class Whole(eqx.Module):
-    """All rows at every step. Those of weight zero only fill them up to a size."""
+    """All rows at every step: a batch, whose rows of weight zero may only fill it up to a size."""
 
-    X: Array
-    y: Array
-    weights: Array | None = None
+    batch: tuple[Any, ...]
 
-    def at(self, step: Array) -> tuple[Array, ...]:
-        return (self.X, self.y) if self.weights is None else (self.X, self.y, self.weights)
+    @property
+    def X(self) -> Array:
+        return self.batch[0]
+
+    def at(self, step: Array) -> tuple[Any, ...]:
+        return self.batch
 
     def drawn(self, first: Array, steps: int, batch_size: int, key: PRNGKeyArray) -> "Drawn":
         def rows_at(step: Array) -> Array:
@@ -59,19 +71,18 @@ class Drawn(eqx.Module):
 
     def at(self, step: Array) -> tuple[Array, ...]:
         rows = self.rows[jnp.minimum(step - self.first, len(self.rows) - 1)]
-        return self.whole.X[rows], self.whole.y[rows]
+        return jax.tree.map(lambda column: column[rows], self.whole.batch)
 
 
 class Window(eqx.Module):
     """The batches of the steps from `first` on, stacked."""
 
-    X: Array
-    y: Array
+    batches: tuple[Any, ...]
     first: Int[np.ndarray, ""]
 
     def at(self, step: Array) -> tuple[Array, ...]:
-        index = jnp.minimum(step - self.first, len(self.X) - 1)
-        return self.X[index], self.y[index]
+        index = jnp.minimum(step - self.first, len(self.batches[0]) - 1)
+        return jax.tree.map(lambda column: column[index], self.batches)
 
 
 Batches = Whole | Drawn | Window
@@ -92,33 +103,88 @@ def _shuffles(key: PRNGKeyArray, epochs: Array) -> Array:
 
 
 class Rows(NamedTuple):
-    """Checked inputs and targets, where and as the caller holds them."""
+    """Checked inputs, targets and extras, where and as the caller holds them."""
 
     X: Any
     y: Any
-    target_dtype: np.dtype
+    extras: Extras
+    dtypes: tuple[Any, ...]  # to compute in, laid out as a batch
 
     @classmethod
-    def checked(cls, X: Any, y: Any, prefix: str = "") -> "Rows":
+    def checked(cls, X: Any, y: Any, extras: Any = None, *, prefix: str = "") -> "Rows":
+        """`extras` are a dict, or the weights."""
         X = as_samples(X, "X") if is_traced(X) else _kept_on_device(X, f"{prefix}X")
-        y = jnp.asarray(y) if is_traced(y) else _kept_on_device(y, f"{prefix}y")
+        y = _column(y, f"{prefix}y")
         require_paired(X, y, prefix)
-        # Small integers keep their kind, since an objective may index with them.
-        is_index = y.dtype.kind in "biu" and (
-            is_traced(y) or max(-int(np.asarray(y).min()), int(np.asarray(y).max())) < 2**24
-        )
-        dtype = jax.dtypes.canonicalize_dtype(y.dtype.type) if is_index else working_dtype(y.dtype)
-        return cls(X, y, dtype)
+        given = extras if isinstance(extras, Mapping) else {"weights": extras}
+        extras = {name: _column(x, prefix + name) for name, x in given.items() if x is not None}
+        for name, column in extras.items():
+            if len(column) != len(X) or (name == "weights" and column.ndim > 1):
+                raise ValueError(
+                    f"{prefix}{name} must have one entry for each of the {len(X)} rows; got shape "
+                    f"{column.shape}."
+                )
+        if (weights := on_host(extras.get("weights", 0))) is not None and (weights < 0).any():
+            row = np.argmax(weights < 0)
+            raise ValueError(
+                f"{prefix}weights must be zero or positive; row {row} has {weights[row]}."
+            )
+        dtypes = working_dtype(X.dtype), _kept_dtype(y), jax.tree.map(_kept_dtype, extras)
+        return cls(X, y, extras, _batch(*dtypes))
 
-    def take(self, rows: Any = slice(None)) -> tuple[Any, Any]:
-        """Those rows, in the dtypes to compute in."""
-        X = self.X[rows].astype(working_dtype(self.X.dtype), copy=False)
-        return X, self.y[rows].astype(self.target_dtype, copy=False)
+    @classmethod
+    def weighted(cls, X: Any, y: Any, weights: Any, extras: Any, prefix: str = "") -> "Rows":
+        """A whole data set, with its weights scaled to a mean of 1."""
+        require_type(
+            extras, Mapping | None, "extras", 'a dict of arrays, such as {"limit": limits}'
+        )
+        if weights is not None and "weights" in (extras or ()):
+            raise ValueError('sample_weight is the extra "weights". Give only one of them.')
+        rows = cls.checked(X, y, {"weights": weights, **(extras or {})}, prefix=prefix)
+        if (weights := rows.extras.get("weights")) is None:
+            return rows
+        if not is_traced(weights) and not (weights := np.asarray(weights, float)).any():
+            raise ValueError(
+                f"The {prefix}weights are all zero, which leaves no row to learn from."
+            )
+        extras = rows.extras | {"weights": weights / weights.mean()}
+        return rows._replace(
+            extras=extras, dtypes=(*rows.dtypes[:2], jax.tree.map(_kept_dtype, extras))
+        )
+
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return _batch(self.X, self.y, self.extras)
+
+    def mapped(self, function: Callable[..., Any], *others: "Rows") -> "Rows":
+        """With `function` of each column, and of the same column of `others`."""
+        X, y, extras = jax.tree.map(function, *(rows[:3] for rows in (self, *others)))
+        return Rows(X, y, extras, self.dtypes)
+
+    def take(self, rows: Any = slice(None)) -> tuple[Any, ...]:
+        """Those rows as a batch."""
+        return jax.tree.map(lambda x, t: x[rows].astype(t, copy=False), self.columns, self.dtypes)
 
     def whole(self, padded: bool = False) -> Whole:
-        parts: Any = with_weightless_rows(*self.take()) if padded else self.take()
-        placed: list[Any] = [part if is_traced(part) else jax.device_put(part) for part in parts]
-        return Whole(*placed)
+        batch = with_weightless_rows(*self.take()) if padded else self.take()
+        return Whole(jax.tree.map(lambda x: x if is_traced(x) else jax.device_put(x), batch))
+
+
+def _column(values: Any, name: str) -> Any:
+    return jnp.asarray(values) if is_traced(values) else _kept_on_device(values, name)
+
+
+def _kept_dtype(values: Any) -> np.dtype:
+    """Small integers keep their kind, since an objective may index with them."""
+    is_index = values.dtype.kind in "biu" and (
+        is_traced(values)
+        or max(-int(np.asarray(values).min()), int(np.asarray(values).max())) < 2**24
+    )
+    return (
+        jax.dtypes.canonicalize_dtype(values.dtype.type)
+        if is_index
+        else working_dtype(values.dtype)
+    )
 
 
 def with_weightless_rows(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -153,22 +219,28 @@ class Feed:
         mesh: Mesh | None,
         check: Callable[[Rows, int], None],
         padded: bool = False,
+        weights: Any = None,
+        extras: Any = None,
     ) -> None:
         self.mesh, self.stream, self._padded = mesh, None, False
         self._position = 0  # of the stream, in batches
         self._digests = array.array("I", [0])  # of the batches before each step
         if y is None:
+            if weights is not None or extras is not None:
+                raise ValueError(
+                    "With an iterable, give weights or extras as each batch's third entry."
+                )
             stream = _equal_batches(_repeated(X, lambda rows: check(rows, len(rows.X))), batch_size)
             self.rows = next(stream)
             self.stream, self.batch_size = itertools.chain([self.rows], stream), len(self.rows.X)
         else:
-            self.rows = Rows.checked(X, y)
+            self.rows = Rows.weighted(X, y, weights, extras)
             self.batch_size = rows_per_step(batch_size, len(self.rows.X))
             size = len(self.rows.X)
-            self._padded = padded and size <= _MOST_PADDED
+            self._padded = padded and size <= _MOST_PADDED and not self.rows.extras
             check(self.rows, self.batch_size or (size_class(size) if self._padded else size))
         if devices.by_platform(cpu=True, accelerator=mesh is not None):  # else they are cut there
-            self.rows = self.rows._replace(X=np.asarray(self.rows.X), y=np.asarray(self.rows.y))
+            self.rows = self.rows.mapped(np.asarray)
         if mesh is not None and (self.batch_size or 0) % mesh.size:
             raise ValueError(
                 f"A batch of {self.batch_size} rows cannot be shared by {mesh.size} devices. Make "
@@ -178,7 +250,9 @@ class Feed:
     def steps_per_window(self, wanted: int) -> int:
         if self.batch_size is None:
             return wanted
-        batch_bytes = sum(part.nbytes for part in self.rows.take(slice(self.batch_size)))
+        batch_bytes = sum(
+            part.nbytes for part in jax.tree.leaves(self.rows.take(slice(self.batch_size)))
+        )
         return max(1, min(wanted, _WINDOW_BYTES // batch_bytes))
 
     def windows(
@@ -204,7 +278,8 @@ class Feed:
         """Checksum an iterable's batches as they pass."""
 
         def recorded(rows: Rows) -> Rows:
-            self._digests.append(zlib.crc32(rows.X.tobytes() + rows.y.tobytes(), self._digests[-1]))
+            content = b"".join(column.tobytes() for column in jax.tree.leaves(rows.columns))
+            self._digests.append(zlib.crc32(content, self._digests[-1]))
             return rows
 
         if self.stream is not None:
@@ -258,8 +333,7 @@ class Feed:
 
             return devices.distribute(read, (*indices.shape, *column.shape[1:]), 1, self.mesh)
 
-        X, y = stacked(rows.X, working_dtype(rows.X.dtype)), stacked(rows.y, rows.target_dtype)
-        return Window(X, y, np.array(first, np.int32))
+        return Window(jax.tree.map(stacked, rows.columns, rows.dtypes), np.array(first, np.int32))
 
 
 def _equal_batches(batches: Iterator[Rows], batch_size: int | None) -> Iterator[Rows]:
@@ -270,25 +344,28 @@ def _equal_batches(batches: Iterator[Rows], batch_size: int | None) -> Iterator[
         waiting.append(rows)
         size = size or len(rows.X)
         if sum(len(rows.X) for rows in waiting) >= size:
-            X, y, dtype = _joined(waiting)
-            used = len(X) - len(X) % size
+            rows = _joined(waiting)
+            used = len(rows.X) - len(rows.X) % size
             for start in range(0, used, size):
-                yield Rows(X[start : start + size], y[start : start + size], dtype)
-            waiting = [Rows(X[used:].copy(), y[used:].copy(), dtype)]
+                yield rows.mapped(operator.itemgetter(slice(start, start + size)))
+            waiting = [rows.mapped(operator.itemgetter(slice(used, None))).mapped(np.copy)]
 
 
 def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
     if hasattr(batches, "shape") or not isinstance(batches, Iterable):
         raise TypeError("fit needs X and y, or one iterable of (X, y) batches.")
     count, shapes, names, low, high = 0, None, [], np.inf, -np.inf
+    first_extras = {}
     while True:
         before = count
         for batch in batches:
-            if not isinstance(batch, tuple | list) or len(batch) != 2:
-                raise TypeError(f"Without y, each item must be a pair (X, y); got {batch!r:.80}.")
-            for part, name in zip(batch, "Xy", strict=True):
+            if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+                raise TypeError(
+                    f"Without y, each item must be a pair (X, y) or a triple; got {batch!r:.80}."
+                )
+            for part, name in zip(batch, "Xy", strict=False):
                 require_no_dates(part, f"Batch {count}'s {name}")
-            copies = (np.array(part, subok=True) for part in batch)  # a loader may reuse its buffer
+            copies = map(_copied, batch)  # a loader may reuse its buffer
             rows = Rows.checked(*copies, prefix=f"Batch {count}'s ")
             if count == 0:
                 names = list(getattr(batch[0], "columns", ()))
@@ -302,6 +379,12 @@ def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
                     f"Batch {count} has shapes {rows.X.shape} and {rows.y.shape}, but the first "
                     f"one's samples have shapes {shapes[0]} and {shapes[1]}."
                 )
+            extras = {name: column.shape[1:] for name, column in rows.extras.items()}
+            if (first_extras := extras if count == 0 else first_extras) != extras:
+                raise ValueError(
+                    f"Batch {count} has extras of shapes {extras} a row, but the first one's are "
+                    f"{first_extras}."
+                )
             if rows.y.real.min() < low or rows.y.real.max() > high:  # only then is a label new
                 low, high = min(low, rows.y.real.min()), max(high, rows.y.real.max())
                 check(rows)
@@ -314,7 +397,15 @@ def _repeated(batches: Any, check: Callable[[Rows], None]) -> Iterator[Rows]:
             )
 
 
+def _copied(part: Any) -> Any:
+    if isinstance(part, Mapping):
+        return {name: _copied(column) for name, column in part.items()}
+    return None if part is None else np.array(part, subok=True)
+
+
 def _joined(parts: list[Rows]) -> Rows:
-    X, y, dtypes = zip(*parts, strict=True)
-    dtype = jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
-    return Rows(np.concatenate(X), np.concatenate(y), dtype)
+    def widest(*dtypes: np.dtype) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
+
+    rows = parts[0].mapped(lambda *columns: np.concatenate(columns), *parts[1:])
+    return rows._replace(dtypes=jax.tree.map(widest, *(part.dtypes for part in parts)))

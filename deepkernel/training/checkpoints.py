@@ -16,6 +16,7 @@ from ..protocol import as_model
 from ..serialization import ModelFileError, load, save
 from ..serialization.structure import describe, filled
 from . import identity
+from .batches import Rows
 from .core import State
 from .dispatch import Dispatcher
 from .log import Log
@@ -42,7 +43,8 @@ class Checkpoint:
         self.dispatcher, self.score = dispatcher, score
         state, feed = start.state, dispatcher.feed
         feed.keep_digests()
-        self.data = {"data set": [feed.rows.X, feed.rows.y], "validation set": validation or []}
+        held_out = jax.tree.leaves(Rows.checked(*validation).columns) if validation else []
+        self.data = {"data set": jax.tree.leaves(feed.rows.columns), "validation set": held_out}
         self.settings = {
             "steps": steps,
             "batch_size": feed.batch_size,

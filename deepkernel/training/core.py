@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -108,6 +108,8 @@ def run(
     steps: int,
     objective: Callable[..., Any] | None = None,
     batch_size: int | None = None,
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
 ) -> tuple[State, History]:
     """Take `steps` steps, and return the new state and each step's terms, before its update.
 
@@ -117,7 +119,7 @@ def run(
     """
     require_type(state, State, "state", "from dk.training.init, or a FitResult's state")
     steps = require_count(steps, "steps")
-    data = Rows.checked(X, y).whole()
+    data = Rows.weighted(X, y, sample_weight, extras).whole()
     batch_size = rows_per_step(batch_size, len(data.X))
     objective = checked_objective(objective, state.params)
     return _in_stretches(state, data, objective, shared(optimizer), steps, batch_size)

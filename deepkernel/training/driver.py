@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -42,7 +42,9 @@ def fit(
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 1000,
     batch_size: int | None = None,
-    validation: tuple[Any, Any] | None = None,
+    sample_weight: Any = None,
+    extras: Mapping[str, Any] | None = None,
+    validation: tuple[Any, ...] | None = None,
     metric: Callable[[Array, Array], Any] | None = None,
     patience: int | None = None,
     check_every: int = 50,
@@ -61,7 +63,10 @@ def fit(
             of terms. By default the model's `default_objective`, or else mean squared error.
         optimizer: Any Optax optimizer. By default clipped Adam, with warm-up and cosine decay.
         batch_size: Rows per step; all of them by default.
-        validation: Held-out `(X, y)`, scored at the start and at every check.
+        sample_weight: One for each row. The loss gets them as `weights=`, scaled to a mean of 1.
+        extras: Further arrays with an entry for each row, which the loss gets by their names.
+        validation: Held-out `(X, y)`, scored at the start and at every check. A third entry holds
+            their weights, or a dict of their extras.
         metric: The score, a function of `(predictions, targets)` where lower is better. By default
             the objective's loss, without regularizers.
         patience: Stop after this many checks without a better score, and return the best model.
@@ -85,10 +90,11 @@ def fit(
     require_model(model)
     require_key(key)
     require_untraced((model, None if y is None else (X, y), key, objective, validation))
+    require_untraced((sample_weight, extras))
     objective = checked_objective(objective, model)
     check = functools.partial(_check_rows, model, objective, key)
     padded = isinstance(objective, Objective) and objective._ignores_weightless_rows
-    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check, padded)
+    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check, padded, sample_weight, extras)
     if conditions_on_data := as_model(model).conditions_on_data:
         _check_conditioning(model, feed, validates=validation is not None)
     optimizer = default_optimizer(steps) if optimizer is None else optimizer
@@ -173,13 +179,20 @@ def _is_true(answer: Any) -> bool:
 
 def _check_rows(model: Any, objective: Any, key: Any, rows: Rows, per_step: int) -> None:
     if isinstance(objective, Objective):
-        X, y = rows.take(slice(_ROWS_FOR_SHAPES))
+        X, y, *_ = rows.take(slice(_ROWS_FOR_SHAPES))
+        objective.require_keywords(rows.extras)
         batch = jax.ShapeDtypeStruct((per_step, *X.shape[1:]), X.dtype)
-        objective.check_data(model, batch, rows.y if rows.y.size == len(rows.y) else y, key=key)
+        y = rows.y if rows.y.size == len(rows.y) else y
+        extras = rows.take(slice(len(y)))[2:] if rows.extras else ()
+        objective.check_data(model, batch, y, *extras, key=key)
 
 
 def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
     """Refuse wrong shapes, wrong labels and a lack of memory before the first step."""
+    if feed.rows.extras:
+        raise ValueError(
+            "A closed-form model takes no weights or extras. Repeat or drop rows instead."
+        )
     if validates and feed.stream is not None:
         raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
     seen = feed.rows.take(slice(None if validates else feed.batch_size))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import figures
 from ..checks import NumericalError
 from .core import State
 
@@ -18,7 +19,7 @@ class Progress:
     metrics: dict[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class FitResult:
     """A finished run.
 
@@ -36,6 +37,22 @@ class FitResult:
     validation: dict[str, np.ndarray]
     state: State
     stop_reason: str
+
+    def __repr__(self) -> str:
+        series = self.history | (
+            {"validation": self.validation["value"]} if self.validation else {}
+        )
+        ends = [
+            f"  {name}: {row[0]:.4g} → {row[-1]:.4g}"
+            for name, row in series.items()
+            if row.ndim == 1 and len(row)
+        ]
+        model, steps = type(self.model).__name__, int(self.state.step)
+        return "\n".join([f"FitResult: {model}, {self.stop_reason} at step {steps:,}", *ends])
+
+    def plot(self, axes: Any = None) -> Any:
+        """Draw the history and the validation scores on Matplotlib axes, and return those."""
+        return figures.history(self.history, self.validation, axes)
 
 
 class _Stopped(BaseException):

@@ -38,9 +38,14 @@ class EarlyStopping:
 def scorer(
     validation: Any, training: Rows, objective: Any, metric: Any, key: PRNGKeyArray
 ) -> Callable[[Any], float]:
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
-        raise TypeError(f"validation must be a pair (X, y); got {validation!r:.80}.")
-    X, y = jax.device_put(Rows.checked(*validation, prefix="validation ").take())
+    if not isinstance(validation, tuple | list) or len(validation) not in (2, 3):
+        raise TypeError(
+            f"validation must be a pair (X, y), or that and its weights; got {validation!r:.80}."
+        )
+    held_out = Rows.checked(*validation, prefix="validation ")
+    held_out = Rows.weighted(*held_out[:2], None, held_out.extras, "validation ")
+    X, y, *more = batch = jax.device_put(held_out.take())
+    extras = more[0] if more else {}
     if metric is None and isinstance(objective, Objective):
         metric = objective.loss
 
@@ -51,11 +56,13 @@ def scorer(
             if own is not None:
                 return float(own)
             if chosen is None:
-                return float(Program(evaluate)(objective, model, (X, y), key)[0])
+                return float(Program(evaluate)(objective, model, batch, key)[0])
             outputs = as_model(model)._predictor(training.take)(X)
-            if is_built_in(chosen):  # another number of rows then seldom compiles it again
+            if (
+                is_built_in(chosen) and not extras
+            ):  # another number of rows then seldom compiles it again
                 return float(chosen(*jax.device_put(with_weightless_rows(outputs, y))))
-            return float(chosen(outputs, aligned_targets(outputs, y)))
+            return float(chosen(outputs, aligned_targets(outputs, y), **extras))
         except NumericalError:
             return math.nan  # if the model is at fault, the next step says so and keeps the work
 

@@ -65,6 +65,11 @@ def scalar_kernels():
     return sums + products + kernels.RBF().compose(layers.Dense([4, 2], key=KEY))
 
 
+def simple_kernels():
+    waves = kernels.SpectralMixture([1.0, 0.5], [0.2, 0.7], [3.0, 1.0])
+    return kernels.Constant(0.5) + kernels.White(0.1) + waves.on([0, 2])
+
+
 def patches():
     patch = dk.PatchSpec(kernels.RBF(), channels=2, size=3, pool=2, num_centers=3)
     last = dk.LayerSpec(kernels.RBF(), algebras.Diagonal(2))
@@ -182,6 +187,7 @@ KINDS = {
     "matrices": (matrices, lambda model: model.predict(NEW.reshape(3, 2, 2))),
     "patches": (patches, lambda model: model.predict(IMAGES[:3] + 0.3)),
     "kernels": (scalar_kernels, lambda kernel: kernel.gram(NEW, X)),
+    "simple_kernels": (simple_kernels, lambda kernel: kernel.gram(X)),
     "regularizers": (
         lambda: (
             vectors(),
