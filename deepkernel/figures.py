@@ -32,7 +32,7 @@ def unit_disk(eigenvalues: Any, axes: Any, **style: Any) -> Any:
 
 def history(terms: dict[str, np.ndarray], validation: dict[str, np.ndarray], axes: Any) -> Any:
     axes, shown = axes_or_new(axes), {name: row for name, row in terms.items() if row.ndim == 1}
-    if set(shown) == {"loss", "objective"} and np.array_equal(*shown.values()):
+    if set(shown) == {"loss", "objective"} and np.array_equal(shown["loss"], shown["objective"]):
         del shown["objective"]
     for name, values in shown.items():
         axes.plot(values, linewidth=0.8, label=name)

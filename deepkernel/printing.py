@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import paramax
 import wadler_lindig as wl
@@ -142,7 +143,7 @@ def _value(parameter: Any) -> np.ndarray | None:
     """None if it is traced, or is only a part of one, as `partition` leaves it."""
     leaves = jax.tree.leaves(parameter, is_leaf=lambda leaf: leaf is None)
     is_known = not is_traced(leaves) and all(map(eqx.is_array, leaves))
-    if not is_known or any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves):
+    if not is_known or any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves):
         return None
     value = paramax.unwrap(parameter) if _is_wrapper(parameter) else parameter
     return np.asarray(value) if eqx.is_array(value) else None

@@ -86,6 +86,18 @@ class _OfOneSample(Model):
         return Pass(self.function, self.forward(X, key=key))
 
 
+class _Function(eqx.Module):
+    function: Callable[..., Any] = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Any:
+        return self.function(x)
+
+
+def as_module(function: Callable[..., Any]) -> Any:
+    """Keeps a plain function out of the leaves, so that what holds it passes through `jax.jit`."""
+    return function if isinstance(function, eqx.Module) else _Function(function)
+
+
 def as_model(model: Any) -> Model:
     return model if isinstance(model, Model) else _OfOneSample(model)
 

@@ -1,6 +1,7 @@
 """Transfer operators beside kooplearn, and PCA and the MMD beside scikit-learn.
 
-Each row has a new process, so its first call compiles.
+Each row has a new process, so its first call compiles. It inherits this one's peak memory, which
+hides a rise of less than about 100 MB.
 """
 
 import importlib.util

@@ -10,20 +10,25 @@ from ..rkhm import (
     mercer_expansion,
 )
 from .classification import ClassifierPosterior, GaussianProcessClassifier
+from .means import ConstantMean, LinearMean
 from .objectives import leave_one_out_error, negative_log_marginal_likelihood
+from .paths import Path
 from .posterior import Posterior
 from .regression import GaussianProcess, KernelRidge
 
 __all__ = [
     "ClassifierPosterior",
+    "ConstantMean",
     "EmpiricalMeasure",
     "Expansion",
     "GaussianMeasure",
     "GaussianProcess",
     "GaussianProcessClassifier",
     "KernelRidge",
+    "LinearMean",
     "Measure",
     "MercerExpansion",
+    "Path",
     "Posterior",
     "UniformMeasure",
     "leave_one_out_error",

@@ -18,6 +18,8 @@ from ..linalg.memory import require_memory
 from ..rkhm import Expansion, Measure
 from .base import SOLVE_COPIES
 from .draws import gaussian_draws
+from .means import mean_values
+from .paths import Path, drawn_path
 from .precision import own_blocks, recomputed
 
 NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
@@ -48,7 +50,8 @@ class CenterBasis(eqx.Module):
 class Posterior(Expansion):
     """The expansion `Σ_i k(·, centers[i]) coefficients[i]`, and the uncertainty around it.
 
-    Outputs have the shape of the training targets' samples.
+    Its predictions add the model's prior mean to that. Outputs have the shape of the training
+    targets' samples.
     """
 
     _noise: Float[Array, ""]
@@ -57,11 +60,18 @@ class Posterior(Expansion):
     # a Gram operator in blocks, each is a tuple of stacks.
     _basis: Any = None
     _moment: Any = None
+    _mean: Any = None  # the prior's
 
     @property
     def noise_variance(self) -> Float[Array, ""]:
         """The model's noise variance, or `n·ridge`."""
         return rounded(self._noise)
+
+    @property
+    def _function(self) -> Expansion:
+        if self._mean is None:
+            return super()._function
+        return _AboutAMean(self.kernel, self._centers, self._coefficients, self._mean)
 
     def mean_and_variance(self, X: Any, *, include_noise: bool = False) -> tuple[Array, Array]:
         """The mean and each output's variance, in chunks. The variance is never negative."""
@@ -85,10 +95,33 @@ class Posterior(Expansion):
         draws = self._precisely(_draws, self._points(X), *options, jnp.result_type(float))
         return checks.require_finite(draws, _TOO_NARROW)
 
+    def draw(self, *, key: PRNGKeyArray, num_features: int = 2048) -> Path:
+        """One function, which can be evaluated and differentiated at any points.
+
+        Its prior part is a sum of `num_features` random features. Over keys, its mean and
+        covariance are the posterior's at any number of them. It needs a scalar kernel, and
+        real data.
+        """
+        checks.require_key(key)
+        if (
+            not isinstance(self.kernel, Kernel)
+            or jnp.iscomplexobj(self._coefficients)
+            or jnp.iscomplexobj(self._centers)
+        ):
+            raise ValueError("draw needs a scalar kernel and real data. Otherwise, use sample.")
+        count = checks.require_count(num_features, "num_features")
+        return precisely(
+            self.kernel, self._centers, drawn_path, self._on_device(), key, count, rounded=False
+        )
+
     def integrate(self, measure: Measure) -> tuple[Array, Array]:
         """The mean and variance of `∫ f dν`, for a scalar kernel."""
         if not isinstance(self.kernel, Kernel):
             raise ValueError("Quadrature needs a scalar kernel. Several outputs can share one.")
+        if self._mean is not None:
+            raise ValueError(
+                "Quadrature needs a prior mean of zero. Subtract yours from the targets."
+            )
         mean, variance = self._precisely(_integral, measure)
         return mean, checks.require_finite(variance, NOT_FINITE)
 
@@ -137,6 +170,14 @@ class Posterior(Expansion):
     def _completed(self) -> Self:
         """With the factorization, which files leave out."""
         return recomputed(self, "_system", _system, batch_axes=self._noise.ndim)
+
+
+class _AboutAMean(Expansion):
+    mean: Any
+
+    def _values(self, X: Array) -> Array:
+        values = super()._values(X)
+        return values + mean_values(self.mean, X, values.shape[1:])
 
 
 def rows_for_moments(kernel: Any, centers: Array) -> int:
@@ -197,7 +238,7 @@ def _draws(
     if len(X) == 0:
         coefficients = posterior._coefficients
         return jnp.zeros((count, 0, *coefficients.shape[1:]), coefficients.dtype)
-    mean, covariance = posterior._values(X), _joint(posterior, X, include_noise)
+    mean, covariance = posterior._function._values(X), _joint(posterior, X, include_noise)
     return gaussian_draws(
         mean, covariance, posterior.kernel._between(X).largest_variance, count, key, dtype
     )

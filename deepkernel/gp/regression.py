@@ -16,6 +16,7 @@ from ..kernels import Kernel
 from ..kernels.precision import precisely
 from ..linalg.memory import require_memory
 from ..parameters import Positive, compiled, is_fixed, positive_scalar, value_of
+from ..protocol import as_module
 from ..rkhm import Expansion
 from ..rkhm.closed_form import OnCenters
 from . import objectives
@@ -23,6 +24,7 @@ from .base import GRADIENT_COPIES, SOLVE_COPIES
 from .draws import gaussian_draws
 from .inference import Exact, Inference
 from .iterative import ridge_coefficients
+from .means import mean_values
 from .posterior import NOT_FINITE, Posterior
 from .precision import float32_resolves, is_negligible, least_noise, solved
 from .sparse import Sparse
@@ -36,6 +38,10 @@ class Regressor(OnCenters):
 
     Targets may have any shape. With a kernel of `d×d` values they are `(n, d)` or `(n, d, k)`.
     """
+
+    @property
+    def _prior_mean(self) -> Any:
+        return None
 
     @abc.abstractmethod
     def _noise(self, samples: int) -> Array: ...
@@ -58,6 +64,8 @@ class Regressor(OnCenters):
         """
         if self._centers is None or not isinstance(self.kernel, Kernel):
             raise ValueError("solve_iteratively needs centers and a scalar kernel. Use condition.")
+        if self._prior_mean is not None:
+            raise ValueError("solve_iteratively needs a mean of zero. Subtract yours from y.")
         iterate = eqx.Partial(_iterate, tolerance, require_count(max_passes, "max_passes"))
         mean = solved(iterate, self, X, y, result="model")
         message = (
@@ -116,15 +124,31 @@ class Regressor(OnCenters):
 
 
 class GaussianProcess(Regressor):
-    """A zero-mean Gaussian process with Gaussian noise. With `centers`, its sparse form."""
+    """A Gaussian process with Gaussian noise. With `centers`, its sparse form.
+
+    `mean` is any function or module of one sample, and zero by default. Its arrays train.
+    """
 
     _noise_variance: Positive
+    mean: Any
     noise_variance = value_of("_noise_variance")
     default_objective: ClassVar[Any] = staticmethod(objectives.negative_log_marginal_likelihood)
 
-    def __init__(self, kernel: Any, noise_variance: Any = 0.1, *, centers: Any = None) -> None:
+    def __init__(
+        self, kernel: Any, noise_variance: Any = 0.1, *, centers: Any = None, mean: Any = None
+    ) -> None:
         super().__init__(kernel, centers)
         self._noise_variance = positive_scalar(noise_variance, "noise_variance")
+        is_function = callable(mean) and not isinstance(mean, type)
+        if mean is not None and not is_function:
+            raise TypeError(
+                f"mean must be a function, such as gp.ConstantMean(); got {mean!r:.80}."
+            )
+        self.mean = None if mean is None else as_module(mean)
+
+    @property
+    def _prior_mean(self) -> Any:
+        return self.mean
 
     def _noise(self, samples: int) -> Array:
         return self.noise_variance
@@ -141,7 +165,7 @@ class GaussianProcess(Regressor):
         checks.require_key(key)
         options = require_count(num_samples, "num_samples"), key, jnp.result_type(float)
         X = checks.with_all_digits(X, "X")
-        draws = precisely(self.kernel, X, _prior_draws, self.kernel, X, *options)
+        draws = precisely(self.kernel, X, _prior_draws, self.kernel, self.mean, X, *options)
         return self.kernel._finite(draws, NOT_FINITE)
 
 
@@ -178,17 +202,20 @@ class _Question:
         centers, asked = model.centers, model._noise(len(X))
         kernel, is_wide = model.kernel._reduced(), X.real.dtype == jnp.float64
         noise = jnp.maximum(asked, _least_noise(model, X)) if is_wide else asked
+        X = X if centers is None else require_sample_shape(X, centers.shape[1:])
+        if (mean := model._prior_mean) is not None:
+            y = y - mean_values(mean, X, y.shape[1:])
         if centers is None:
             inference = Exact(kernel, X, y, noise, self.copies)
         else:
-            X = require_sample_shape(X, centers.shape[1:])
             inference = Sparse(kernel, X, y, noise, self.copies, centers)
         answer = getattr(inference, self.method)()
         added = inference.system.noise - asked
         is_right = self._is_harmless(added, inference) if is_wide else added <= 1e-3 * asked
         unless_wrong = jnp.where(is_right, 1, jnp.nan)
         if isinstance(answer, Posterior):
-            return dataclasses.replace(answer, _coefficients=answer._coefficients * unless_wrong)
+            coefficients = answer._coefficients * unless_wrong
+            return dataclasses.replace(answer, _coefficients=coefficients, _mean=mean)
         return answer * unless_wrong
 
     def _is_harmless(self, added: Array, inference: Inference) -> Array:
@@ -202,13 +229,16 @@ def _least_noise(model: Regressor, X: Array) -> Array:
     return least_noise(model.kernel._reduced(), X, model.centers)
 
 
-def _prior_draws(kernel: Any, X: Array, count: int, key: PRNGKeyArray, dtype: Any) -> Array:
+def _prior_draws(
+    kernel: Any, prior_mean: Any, X: Array, count: int, key: PRNGKeyArray, dtype: Any
+) -> Array:
     gram = paramax.unwrap(kernel)._reduced()._between(X)
     if len(X) == 0:
         return jnp.zeros((count, 0, *gram.value_shape), X.dtype)
     covariance = gram.blockwise(jnp.positive, at_once=True)
     require_memory(covariance.factor_rows, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
     mean, scale = jnp.zeros((len(X), *gram.value_shape)), gram.largest_variance
+    mean = mean if prior_mean is None else mean_values(prior_mean, X, gram.value_shape)
     return gaussian_draws(mean, covariance, scale, count, key, dtype)
 
 

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import linalg
 from ..checks import as_inexact
 from ..groups import Action
-from ..protocol import Model
+from ..protocol import Model, as_module
 from .common import AbstractKernel, AbstractMultiple, AbstractSum
 
+_FORMULA = "evaluate", "_gram", "_correlation", "_separation", "_profile"
 _ASYMMETRY = 1e-3  # of the largest value, which rounding explains
 
 
@@ -49,6 +50,22 @@ class Kernel(AbstractKernel):
             jnp.abs(grams - grams[:1]) <= _ASYMMETRY * jnp.abs(grams).max(initial=0)
         )
         return action.over_elements(self._gram, X, Z) * jnp.where(is_invariant, 1, jnp.nan)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Float[Array, "n count"]:
+        """Independent columns of mean zero, each with this kernel as its covariance."""
+        raise TypeError(
+            f"A {type(self).__name__} has no random features, so its draws cannot be functions. "
+            "Use sample, which draws at given points."
+        )
+
+    def _random(self, X: Array, key: PRNGKeyArray, count: int) -> Float[Array, "n count"]:
+        """`_random_features`, unless a subclass has changed the formula and not those."""
+        for cls in type(self).__mro__:
+            if {"_random_features", "_frequencies"} & vars(cls).keys():
+                break
+            if vars(cls).keys() & set(_FORMULA):
+                return Kernel._random_features(self, X, key, count)
+        return self._random_features(X, key, count)
 
     def _per_coordinate(self) -> list[tuple[str, Array]]:
         """The parameters that have a value for each coordinate of this kernel's own inputs."""
@@ -91,6 +108,10 @@ class _OnSameInputs(GramKernel):
         parts: list[Any] = self._parts()
         return [parameter for part in parts for parameter in part._per_coordinate()]
 
+    def _random_parts(self, X: Array, key: PRNGKeyArray, count: int) -> list[Array]:
+        parts: list[Any] = self._parts()
+        return [part._random(X, jax.random.fold_in(key, i), count) for i, part in enumerate(parts)]
+
 
 class Sum(AbstractSum, _OnSameInputs):
     """`left(x, y) + right(x, y)`."""
@@ -99,6 +120,9 @@ class Sum(AbstractSum, _OnSameInputs):
 
     def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
         return self.left._over_group(action, X, Z) + self.right._over_group(action, X, Z)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return jnp.add(*self._random_parts(X, key, count))
 
 
 class Scaled(AbstractMultiple, _OnSameInputs, init=False):
@@ -111,6 +135,9 @@ class Scaled(AbstractMultiple, _OnSameInputs, init=False):
 
     def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
         return self.scale * self.kernel._over_group(action, X, Z)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return jnp.sqrt(self.scale) * self.kernel._random(X, key, count)
 
 
 class Product(_OnSameInputs):
@@ -125,6 +152,9 @@ class Product(_OnSameInputs):
     def _over_group(self, action: Action, X: Array, Z: Array) -> Array:
         return self.left._over_group(action, X, Z) * self.right._over_group(action, X, Z)
 
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return jnp.multiply(*self._random_parts(X, key, count))
+
 
 class Composed(GramKernel):
     """`kernel(transform(x), transform(y))`. A module's arrays train with the kernel's."""
@@ -134,7 +164,7 @@ class Composed(GramKernel):
 
     def __init__(self, kernel: Kernel, transform: Callable[..., Any]) -> None:
         self.kernel = kernel
-        self._transform = transform if isinstance(transform, eqx.Module) else _Function(transform)
+        self._transform = as_module(transform)
 
     @property
     def transform(self) -> Callable[..., Any]:
@@ -150,6 +180,9 @@ class Composed(GramKernel):
         with jax.default_matmul_precision("highest"):
             on_batch = transform.forward if isinstance(transform, Model) else jax.vmap(transform)
             return as_inexact(on_batch(X))
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return self.kernel._random(self._features(X), key, count)
 
     def _on_features(self, *samples: Array) -> tuple[AbstractKernel, list[Array]]:
         """In one call, which compiles once."""
@@ -177,15 +210,6 @@ class Columns(eqx.Module):
         if outside := [index for index in self.indices if not -count <= index < count]:
             raise ValueError(f"The kernel is on column {outside[0]}, but the samples have {count}.")
         return x[..., np.array(self.indices)]
-
-
-class _Function(eqx.Module):
-    """Keeps a plain function out of the leaves, so its kernel passes through `jax.jit`."""
-
-    function: Callable[..., Any] = eqx.field(static=True)
-
-    def __call__(self, x: Array) -> Any:
-        return self.function(x)
 
 
 def require_scalar_kernel(kernel: Any) -> Kernel:

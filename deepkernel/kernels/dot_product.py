@@ -3,12 +3,15 @@
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
 from .. import linalg
 from ..checks import require_count
 from ..parameters import Positive, positive_scalar, value_of
-from .lengthscale import LengthscaleKernel
+from .lengthscale import LengthscaleKernel, per_coordinate
+from .random_features import normals, signs
 
 
 class Linear(LengthscaleKernel, init=False):
@@ -16,6 +19,9 @@ class Linear(LengthscaleKernel, init=False):
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return _inner_products(X, Z, lengthscale)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return jnp.sqrt(self.variance) * _projections(X, self.lengthscale, key, count)
 
 
 class Polynomial(LengthscaleKernel):
@@ -34,6 +40,20 @@ class Polynomial(LengthscaleKernel):
 
     def _correlation(self, X: Array, Z: Array | None, lengthscale: Array) -> Array:
         return (self.offset + _inner_products(X, Z, lengthscale)) ** self.degree
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        factors = [
+            jnp.sqrt(self.offset) * signs(first, count)
+            + _projections(X, self.lengthscale, second, count)
+            for first, second in jax.random.split(key, (self.degree, 2))
+        ]
+        return jnp.sqrt(self.variance) * jnp.stack(factors).prod(axis=0)
+
+
+def _projections(X: Array, lengthscale: Array, key: PRNGKeyArray, count: int) -> Array:
+    lengthscale = per_coordinate(lengthscale, X.shape[1:], "lengthscale")
+    directions = normals(key, len(lengthscale), count) / lengthscale[:, None]
+    return linalg.matmul(X.reshape(len(X), len(lengthscale)), directions)
 
 
 def _inner_products(X: Array, Z: Array | None, lengthscale: Array) -> Array:

@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from ..parameters import Positive, positive_scalar, value_of
 from . import distances
 from .base import GramKernel
+from .random_features import normals, waves
 
 
 class Heat(GramKernel):
@@ -39,6 +41,11 @@ class Heat(GramKernel):
         limits = jnp.finfo(exponent.dtype)
         in_range = jnp.abs(log_prefactor) < math.log(limits.eps / limits.tiny)
         return jnp.exp(exponent + jnp.where(in_range, log_prefactor, jnp.nan))
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        keys, origin = jax.random.split(key), jnp.zeros(X.shape[1:], X.dtype)
+        frequencies = normals(keys[0], origin.size, count) / jnp.sqrt(2 * self.time)
+        return waves(X, frequencies, self.evaluate(origin, origin), keys[1])
 
     def _overflow_remedy(self) -> str:
         return (

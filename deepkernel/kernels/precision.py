@@ -18,9 +18,13 @@ TIED_TO_FLOAT32 = (
 )
 
 
-def precisely(kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any) -> Any:
+def precisely(
+    kernel: Any, X: Array, function: Callable[..., Any], *arguments: Any, rounded: bool = True
+) -> Any:
     """In float64, if `kernel` can be evaluated so on samples like `X`."""
-    return (compiled_in_float64 if can_widen(kernel, X) else compiled)(function, *arguments)
+    if can_widen(kernel, X):
+        return compiled_in_float64(function, *arguments, rounded=rounded)
+    return compiled(function, *arguments)
 
 
 def can_widen(kernel: Any, X: Any) -> bool:

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from ..parameters import Positive, positive_scalar, value_of
 from .base import GramKernel, Kernel
+from .random_features import signs
 
 
 class _WithVariance(Kernel):
@@ -23,6 +24,9 @@ class Constant(_WithVariance, GramKernel, init=False):
 
     def _gram(self, X: Array, Z: Array | None) -> Array:
         return self.variance * jnp.ones((len(X), len(X if Z is None else Z)), X.real.dtype)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        return jnp.broadcast_to(jnp.sqrt(self.variance) * signs(key, count), (len(X), count))
 
 
 class White(_WithVariance, init=False):

@@ -1,17 +1,19 @@
 """The spectral mixture kernel of Wilson and Adams (ICML 2013)."""
 
 import importlib
+import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import paramax
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from ..checks import as_inexact, require_count, require_numbers, require_paired
 from ..parameters import InUnits, Positive, positive, value_of
 from .base import Kernel
+from .random_features import normals, signs, waves
 
 _OVERSAMPLING = 8  # frequencies of the periodogram, for each that the data resolves
 _MOST_ROWS = 2000
@@ -67,9 +69,9 @@ class SpectralMixture(Kernel):
         count, least = require_count(num_components, "num_components"), 1e-4 * rest.var()
         weights, frequencies = np.empty(count), np.zeros((count, len(spans)))
         for q in range(count):
-            waves = {a: _strongest_wave(X[:, a], rest) for a in np.flatnonzero(spans)}
-            axis = max(waves, key=lambda a: waves[a][1].var())
-            frequencies[q, axis], wave = waves[axis]
+            found = {a: _strongest_wave(X[:, a], rest) for a in np.flatnonzero(spans)}
+            axis = max(found, key=lambda a: found[a][1].var())
+            frequencies[q, axis], wave = found[axis]
             weights[q], rest = max(wave.var(), least), rest - wave
         lengthscales = np.broadcast_to(np.where(spans > 0, spans / 2, 1), frequencies.shape)
         # At zero, a frequency would get no gradient.
@@ -86,8 +88,18 @@ class SpectralMixture(Kernel):
             )
         difference = (x - y).reshape(1, -1)
         envelopes = jnp.exp(-jnp.minimum((difference / lengthscales) ** 2, 1e19).sum(axis=1) / 2)
-        waves = jnp.cos(2 * jnp.pi * frequencies * difference).prod(axis=1)
-        return (self.weights * envelopes * waves).sum()
+        cosines = jnp.cos(2 * jnp.pi * frequencies * difference).prod(axis=1)
+        return (self.weights * envelopes * cosines).sum()
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        def component(key: PRNGKeyArray, weight: Array, frequency: Array, scale: Array) -> Array:
+            keys, size = jax.random.split(key, 3), math.prod(X.shape[1:])
+            peaks = signs(keys[0], size * count).reshape(size, count) * frequency.reshape(-1, 1)
+            spread = normals(keys[1], size, count) / scale.reshape(-1, 1)
+            return waves(X, 2 * jnp.pi * peaks + spread, weight, keys[2])
+
+        keys = jax.random.split(key, len(self.weights))
+        return jax.vmap(component)(keys, self.weights, self.frequencies, self.lengthscales).sum(0)
 
 
 def _strongest_wave(x: np.ndarray, y: np.ndarray) -> tuple[float, np.ndarray]:

@@ -5,13 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import devices, linalg
 from ..groups import Action
 from ..parameters import Positive, positive, positive_scalar, value_of
 from . import distances, matern
 from .lengthscale import LengthscaleKernel, per_coordinate
+from .random_features import normals, student, waves
 
 _FORM = ("_apply", "_operator", "_gram", "_correlation")  # a subclass may have its own
 
@@ -39,6 +40,16 @@ class Stationary(LengthscaleKernel, init=False):
         profile = self._profile(jax.lax.collapse(squared, 1)).reshape(squared.shape)
         return self.variance * profile
 
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Float[Array, "size count"]:
+        """Draws from the spectrum, for inputs that are measured in lengthscales."""
+        return super()._random_features(jnp.zeros(0), key, count)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        lengthscale = per_coordinate(self.lengthscale, X.shape[1:], "lengthscale")
+        spectrum_key, phase_key = jax.random.split(key)
+        frequencies = self._frequencies(spectrum_key, len(lengthscale), count)
+        return waves(X, frequencies / lengthscale[:, None], self.variance, phase_key)
+
     def _inherits(self, *names: str) -> bool:
         return all(getattr(type(self), name) is getattr(Stationary, name) for name in names)
 
@@ -54,6 +65,9 @@ class RBF(Stationary, init=False):
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-_nonnegative(separation) / 2)
 
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        return normals(key, size, count)
+
 
 class Matern12(Stationary, init=False):
     """`variance·exp(−r)`."""
@@ -65,6 +79,9 @@ class Matern12(Stationary, init=False):
     def _profile(self, separation: Array) -> Array:
         return matern.one_half(separation)
 
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        return student(key, 1, size, count)
+
 
 class Matern32(Stationary, init=False):
     """`variance·(1 + √3 r)·exp(−√3 r)`."""
@@ -72,12 +89,18 @@ class Matern32(Stationary, init=False):
     def _profile(self, separation: Array) -> Array:
         return matern.three_halves(3 * separation)
 
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        return student(key, 3, size, count)
+
 
 class Matern52(Stationary, init=False):
     """`variance·(1 + √5 r + 5r²/3)·exp(−√5 r)`."""
 
     def _profile(self, separation: Array) -> Array:
         return matern.five_halves(5 * separation)
+
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        return student(key, 5, size, count)
 
 
 class RationalQuadratic(Stationary):
@@ -93,6 +116,11 @@ class RationalQuadratic(Stationary):
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(_nonnegative(separation) / (2 * self.alpha)))
 
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        alpha, keys = self.alpha.astype(jnp.float32), jax.random.split(key)
+        precisions = jax.random.gamma(keys[0], alpha, (1, count), jnp.float32) / alpha
+        return linalg.safe_sqrt(precisions) * normals(keys[1], size, count)
+
 
 class Laplacian(Stationary, init=False):
     """`variance·exp(−Σ_a |x_a − y_a|/lengthscale_a)`, on the L1 distance."""
@@ -107,6 +135,9 @@ class Laplacian(Stationary, init=False):
 
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-separation)
+
+    def _frequencies(self, key: PRNGKeyArray, size: int, count: int) -> Array:
+        return student(key, 1, 1, size * count).reshape(size, count)
 
 
 class Periodic(Stationary):
@@ -136,6 +167,19 @@ class Periodic(Stationary):
 
     def _profile(self, separation: Array) -> Array:
         return jnp.exp(-separation / 2)
+
+    def _random_features(self, X: Array, key: PRNGKeyArray, count: int) -> Array:
+        """Each harmonic's weight is the chance of that difference between two Poisson counts."""
+        scale, period = (
+            per_coordinate(value, X.shape[1:], name)[:, None]
+            for value, name in ((self.lengthscale, "lengthscale"), (self.period.ravel(), "period"))
+        )
+        keys, rate = (
+            jax.random.split(key),
+            jax.lax.stop_gradient(0.5 / scale**2).astype(jnp.float32),
+        )
+        up, down = jax.random.poisson(keys[0], rate[None], (2, len(scale), count), jnp.int32)
+        return waves(X, 2 * jnp.pi * (up - down) / period, self.variance, keys[1])
 
 
 def _nonnegative(squared: Array) -> Array:

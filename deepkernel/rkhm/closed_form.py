@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Protocol, Self, runtime_checkable
 
 import paramax
 from jaxtyping import Array, PRNGKeyArray
@@ -28,7 +28,13 @@ class ClosedFormModel(Model):
         """Set each lengthscale that was left out from `X`. `options` go to the constructor."""
         X, kernel = as_samples(cls._typical(checked_samples(X, "X")), "X"), checked_kernel(kernel)
         kernel = kernel if (known := on_host(X)) is None else kernel._informed_by(known)
-        return cls(Program(_adapted)(kernel, X), **options)
+        parts = {
+            name: x
+            for name, x in options.items()
+            if isinstance(x, Adaptable) and not isinstance(x, type)
+        }
+        kernel, parts = Program(_adapted)(kernel, parts, X)
+        return cls(kernel, **options | parts)
 
     @abc.abstractmethod
     def condition(self, X: Any, y: Any, /) -> Any: ...
@@ -93,5 +99,12 @@ class OnCenters(ClosedFormModel):
         return super().from_data(X, kernel, **options)
 
 
-def _adapted(kernel: AbstractKernel, X: Array) -> AbstractKernel:
-    return kernel.adapted_to(X)
+@runtime_checkable
+class Adaptable(Protocol):
+    """A part that takes what was left out of it from the data."""
+
+    def adapted_to(self, X: Array) -> Self: ...
+
+
+def _adapted(kernel: AbstractKernel, parts: dict[str, Adaptable], X: Array) -> tuple[Any, Any]:
+    return kernel.adapted_to(X), {name: part.adapted_to(X) for name, part in parts.items()}

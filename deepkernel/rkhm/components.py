@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, Inexact
 from .. import chunks, linalg
 from ..checks import NumericalError, on_host, require_count, with_all_digits
 from ..kernels.common import checked_kernel
-from ..kernels.precision import can_widen
+from ..kernels.precision import precisely
 from ..linalg.basics import oriented
-from ..linalg.float64 import compiled_in_float64, rounded
+from ..linalg.float64 import rounded
 from ..linalg.leading import leading_eigenpairs
-from ..parameters import compiled
 from .expansion import Expansion, Precise
 
 _RESOLVED = 100  # a variance counts from this many ulps of the kernel's own
@@ -49,10 +48,7 @@ def pca(kernel: Any, X: Any, rank: int) -> PrincipalComponents:
     values are matrices. Beyond 4,096 rows that matrix is taken in tiles, and never stored.
     """
     kernel, X, rank = checked_kernel(kernel), with_all_digits(X, "X"), require_count(rank, "rank")
-    if can_widen(kernel, X):
-        found = compiled_in_float64(_components, kernel, X, rank, rounded=False)
-    else:
-        found = compiled(_components, kernel, X, rank)
+    found = precisely(kernel, X, _components, kernel, X, rank, rounded=False)
     if (known := on_host(found._variances)) is not None and (count := (known > 0).sum()) < rank:
         raise NumericalError(
             f"These samples resolve {count} components under this kernel, and rank is {rank}. "

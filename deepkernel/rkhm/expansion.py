@@ -42,7 +42,7 @@ class Expansion(Precise):
 
     def predict(self, X: Any, *, mesh: Mesh | None = None) -> Inexact[Array, "n ..."]:
         """The values at `X`, in chunks."""
-        alone = Expansion(self.kernel, self._centers, self._coefficients)._on_device()
+        alone = self._function._on_device()
         try:
             return chunks.predict(alone._values, X, self._centers.shape[1:], mesh)
         except chunks.NotFinite as error:
@@ -62,6 +62,11 @@ class Expansion(Precise):
         )
         inner = precisely(self.kernel, self._centers, _inner, *pair)
         return self.kernel._finite(inner, "The inner product is not finite.")
+
+    @property
+    def _function(self) -> "Expansion":
+        """Without what else a subclass holds, which a program would have to take along."""
+        return Expansion(self.kernel, self._centers, self._coefficients)
 
     def _values(self, X: Array) -> Array:
         return compiled(self.kernel._apply, *alike(X, self._centers), self._coefficients)

@@ -41,7 +41,8 @@ TAGS = indexed(
         *_alike("kernels", "MatrixPolynomial MatrixProduct MatrixScaled MatrixSum Separable"),
         *_alike("kernels", "Equivariant Invariant Constant SpectralMixture White"),
         *_alike("symmetries", "Conjugation Permutations Rotations Shifts"),
-        *_alike("kernels.base", "_Function Columns"),
+        *_alike("kernels.base", "Columns"),
+        *_alike("protocol", "_Function"),
         *_alike(
             "rkhm", "EmpiricalMeasure Expansion GaussianMeasure MercerExpansion UniformMeasure"
         ),
@@ -59,10 +60,11 @@ TAGS = indexed(
         Tag("Scaler", "deepkernel.models:Scaler", added={"warp": None}),
         *_alike("objective", "Objective"),
         *_alike("regularizers", "GramSpectrum PerronFrobenius RKHMNorm"),
-        *_alike("gp", "GaussianProcess GaussianProcessClassifier KernelRidge"),
+        *_alike("gp", "ConstantMean GaussianProcessClassifier KernelRidge LinearMean Path"),
+        Tag("GaussianProcess", "deepkernel.gp:GaussianProcess", added={"mean": None}),
         *_alike("gp.posterior", "CenterBasis"),
         Tag("ClassifierPosterior", "deepkernel.gp:ClassifierPosterior", computed=("factors",)),
-        Tag("Posterior", "deepkernel.gp:Posterior", computed=("system",)),
+        Tag("Posterior", "deepkernel.gp:Posterior", added={"mean": None}, computed=("system",)),
         *_alike("estimators.blend", "Blend Member"),
         *_alike("estimators.kriging", "LocalKriging"),
         *_alike("estimators.predictors", "BlendClassifier BlendRegressor"),

@@ -141,6 +141,12 @@ def sparse():
     return gp.GaussianProcess(kernels.RBF(), centers=X[:4])
 
 
+def with_means():
+    means = gp.ConstantMean(0.5), gp.LinearMean(np.arange(4.0), 1.0)
+    first, second = (gp.GaussianProcess(kernels.RBF(), mean=mean) for mean in means)
+    return first.condition(X, y), second.condition(X, y).draw(key=KEY, num_features=8)
+
+
 def correlated(kernel, **options):
     return gp.GaussianProcess(kernel, **options).condition(X, X)
 
@@ -208,6 +214,7 @@ KINDS = {
     "process": (sparse, lambda model: model.log_marginal_likelihood(X, y)),
     "ridge": (lambda: gp.KernelRidge(kernels.RBF()), lambda model: model.leave_one_out_error(X, y)),
     "posterior": (lambda: gp.GaussianProcess(kernels.RBF()).condition(X, y), moments),
+    "means": (with_means, lambda parts: [*map(predict, parts)]),
     "sparse_posterior": (lambda: sparse().condition(X, y), moments),
     "correlated_posterior": (
         lambda: gp.GaussianProcess(kernels.Separable(kernels.RBF(), np.eye(2) + 1)).condition(
