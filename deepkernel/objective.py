@@ -38,6 +38,18 @@ def shared_pass(model: Any, batch: Any) -> Pass | None:
     return done if done is not None and done.model is model else None
 
 
+def require_keywords(function: Callable[..., Any], names: Collection[str], what: str) -> None:
+    """Raise unless a loss or a metric takes just these."""
+    try:
+        if names:
+            inspect.signature(function).bind("outputs", "targets", **dict.fromkeys(names))
+    except TypeError as error:
+        raise TypeError(
+            f"The {what} is called with the keywords {sorted(names)}: {error}. It needs a "
+            "parameter for each extra, and weights= for the weights."
+        ) from None
+
+
 class Objective(eqx.Module):
     """`loss(model(X), y)` plus named regularizers, each a function of `(model, batch, key=)`.
 
@@ -83,28 +95,11 @@ class Objective(eqx.Module):
         outputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(y), *x.shape[1:]), x.dtype), one)
         jax.eval_shape(lambda outputs: self.score(outputs, y, extras), outputs)
 
-    def require_keywords(self, names: Collection[str]) -> None:
-        """Raise unless the loss takes them."""
-        try:
-            if names:
-                inspect.signature(self.loss).bind("outputs", "targets", **dict.fromkeys(names))
-        except TypeError as error:
-            raise TypeError(
-                f"The loss is called with the keywords {sorted(names)}, and {error}. Give it a "
-                "parameter for each extra, and weights= for sample_weight."
-            ) from None
-
     def score(self, outputs: Array, targets: Any, weights: Any = None) -> Float[Array, ""]:
         """The loss alone. In place of the weights, it takes a dict of keywords for the loss."""
-        targets = losses.aligned_targets(outputs, targets)
-        if not isinstance(weights, Mapping):
-            return self.loss(outputs, targets, **({} if weights is None else {"weights": weights}))
-        if "weights" not in weights or not losses.is_built_in(self.loss):
-            return self.loss(outputs, targets, **weights)
-        # The loss averages within the batch, which must then count by its share of all weight.
-        share = jnp.mean(weights["weights"])
-        own = jnp.where(share == 0, 1.0, weights["weights"])
-        return share * self.loss(outputs, targets, **{**weights, "weights": own})
+        keywords = {} if weights is None else {"weights": weights}
+        keywords = weights if isinstance(weights, Mapping) else keywords
+        return self.loss(outputs, losses.aligned_targets(outputs, targets), **keywords)
 
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import paramax
 import wadler_lindig as wl
@@ -15,6 +14,7 @@ import wadler_lindig as wl
 from .checks import is_traced
 
 _MOST_VALUES = 8  # in an array that is shown whole
+_FORMATS: Any = {"all": str, "float_kind": "{:.4g}".format, "complex_kind": "{:.4g}".format}
 _HEADINGS = "Part", "Kind", "Shape", "Value", "Trains", "Numbers"
 
 
@@ -134,16 +134,24 @@ def _trains(parameter: Any) -> bool:
 
 def _size(leaf: Any) -> int:
     """A parameter counts its value's entries, whatever it stores."""
-    if not _is_parameter(leaf):
-        return 0
+    if not _is_parameter(leaf) or not _is_whole(leaf):
+        return sum(x.size for x in jax.tree.leaves(leaf) if eqx.is_array(x))
     return sum(x.size for x in jax.tree.leaves(eqx.filter_eval_shape(paramax.unwrap, leaf)))
 
 
-def _value(parameter: Any) -> np.ndarray | None:
-    """None if it is traced, or is only a part of one, as `partition` leaves it."""
+def _is_whole(parameter: Any) -> bool:
+    """Not a part of one, as `partition` leaves it, nor a mask in its shape."""
     leaves = jax.tree.leaves(parameter, is_leaf=lambda leaf: leaf is None)
-    is_known = not is_traced(leaves) and all(map(eqx.is_array, leaves))
-    if not is_known or any(jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in leaves):
+    return not _is_wrapper(parameter) or all(map(eqx.is_inexact_array, leaves))
+
+
+def _value(parameter: Any) -> np.ndarray | None:
+    """None unless it is known, and holds numbers."""
+    leaves = jax.tree.leaves(parameter)
+    are_numbers = all(
+        getattr(x.dtype, "kind", "") in tuple("biufc") for x in leaves if eqx.is_array(x)
+    )
+    if is_traced(leaves) or not _is_whole(parameter) or not are_numbers:
         return None
     value = paramax.unwrap(parameter) if _is_wrapper(parameter) else parameter
     return np.asarray(value) if eqx.is_array(value) else None
@@ -151,7 +159,7 @@ def _value(parameter: Any) -> np.ndarray | None:
 
 def _text(value: np.ndarray, brief: bool = False) -> str:
     if value.size <= _MOST_VALUES:
-        text = np.array2string(value, separator=", ", formatter={"all": "{:.4g}".format})
+        text = np.array2string(value, separator=", ", formatter=_FORMATS)
         return " ".join(text.split())
     if not brief:
         return f"{value.dtype}{list(value.shape)}"

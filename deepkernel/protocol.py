@@ -59,7 +59,7 @@ class Model(Printable):
         """The outputs that a metric scores, for a model that was trained on `training()`."""
         return self.predict
 
-    def _default_score(self, training: Callable[[], Any], X: Any, y: Any) -> Any:
+    def _default_score(self, training: Callable[[], Any], batch: Any) -> Any:
         """Its score on held-out data where no metric is given, or None for the objective's."""
         return None
 

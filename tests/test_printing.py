@@ -29,6 +29,13 @@ def test_what_has_no_values_still_prints():
     assert ["0.7" in text for text in texts] == [False, True, False]
 
 
+def test_masks_halves_and_other_arrays():
+    model = gp.GaussianProcess(kernels.RBF(), dk.frozen(0.1))
+    assert "2.718" not in repr(jax.tree.map(np.isfinite, model))
+    assert [dk.summary(half).trainable for half in dk.partition(model)] == [2, 0]
+    assert "[123456]" in str(dk.summary({"count": np.array([123456]), "names": np.array(["a"])}))
+
+
 def test_a_summary_counts_what_trains():
     network = eqx.nn.Linear(3, 2, key=jax.random.key(0))
     kernel = kernels.RBF(dk.frozen([0.5, 2.0])).compose(network)

@@ -3,12 +3,13 @@
 import math
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Inexact
 
 from .. import linalg
-from ..parameters import Extensible, unconstrained, value_of
+from ..parameters import Extensible, InUnits, frozen, unconstrained, value_of
 from ..protocol import as_model
 
 
@@ -26,25 +27,32 @@ class ConstantMean(Extensible):
 
 
 class LinearMean(Extensible):
-    """`x·weights + bias` of the flattened sample, with weights `(inputs,)` or `(inputs, outputs)`.
+    """`(x − origin)·weights + bias` of the flattened sample.
 
-    Weights that are left out are zero, and `from_data` gives them one value for each input.
+    `weights` are `(inputs,)`, or `(inputs, outputs)` with a `bias` for each output. If they are
+    left out, `from_data` starts them at zero, and puts the origin at the samples' mean.
     """
 
     _weights: Any
     _bias: Any
+    _origin: Any
     weights = value_of("_weights")
     bias = value_of("_bias")
+    origin = value_of("_origin")
 
     def __init__(self, weights: Any = None, bias: Any = 0.0) -> None:
         self._weights = None if weights is None else unconstrained(weights)
-        self._bias = unconstrained(bias)
+        self._bias, self._origin = unconstrained(bias), frozen(0.0)
 
     def adapted_to(self, X: Array) -> Self:
-        """With a weight for each coordinate of the samples `X`, if it had none."""
+        """With weights that train in the units of the samples `X`, if it had none."""
         if self._weights is not None:
             return self
-        return self._with(_weights=jnp.zeros(math.prod(X.shape[1:]), X.dtype))
+        X, outputs = jax.lax.stop_gradient(X.reshape(len(X), -1)), jnp.shape(self.bias)
+        spread = X.std(axis=0).reshape(-1, *[1] * len(outputs))
+        unit = jnp.broadcast_to(1 / jnp.where(spread > 0, spread, 1), (X.shape[1], *outputs))
+        weights = InUnits(jnp.zeros_like(unit, X.dtype), unit)
+        return self._with(_weights=weights, _origin=frozen(X.mean(axis=0)))
 
     def __call__(self, x: Any) -> Inexact[Array, "..."]:
         if self._weights is None:
@@ -54,7 +62,7 @@ class LinearMean(Extensible):
         weights = jnp.atleast_1d(self.weights)
         if len(weights) != jnp.size(x):
             raise ValueError(f"LinearMean has {len(weights)} weights, for {jnp.size(x)} inputs.")
-        slope = linalg.einsum("i,i...->...", jnp.ravel(x), weights)
+        slope = linalg.einsum("i,i...->...", jnp.ravel(x) - self.origin, weights)
         return jnp.add(*jnp.broadcast_arrays(slope, self.bias))
 
 

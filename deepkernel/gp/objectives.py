@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..rkhm.closed_form import ClosedFormModel
+from ..rkhm.closed_form import ClosedFormModel, unweighted
 
 
 def negative_log_marginal_likelihood(
@@ -28,5 +28,5 @@ def leave_one_out_error(
 def _kept_resolvable(model: Any, batch: Any) -> tuple[Any, Any]:
     if not isinstance(model, ClosedFormModel):
         return model, 0
-    model, penalty = model._kept_resolvable(batch[0])
+    model, penalty = model._kept_resolvable(unweighted(batch)[0])
     return model, penalty * math.prod(np.shape(batch[1])[1:])  # each output pulls at the noise

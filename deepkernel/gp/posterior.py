@@ -22,7 +22,10 @@ from .means import mean_values
 from .paths import Path, drawn_path
 from .precision import own_blocks, recomputed
 
-NOT_FINITE = "The result is not finite: the kernel must be finite and positive definite here."
+NOT_FINITE = (
+    "The result is not finite: the kernel must be finite and positive definite here, and any mean "
+    "finite."
+)
 _IN_CHUNKS = "mean_and_variance works in chunks."
 _TOO_NARROW = (
     f"{NOT_FINITE} Or the posterior is narrower than float64 resolves beside the prior: center the "
@@ -110,9 +113,7 @@ class Posterior(Expansion):
         ):
             raise ValueError("draw needs a scalar kernel and real data. Otherwise, use sample.")
         count = checks.require_count(num_features, "num_features")
-        return precisely(
-            self.kernel, self._centers, drawn_path, self._on_device(), key, count, rounded=False
-        )
+        return self._precisely(drawn_path, key, count, rounded=False)
 
     def integrate(self, measure: Measure) -> tuple[Array, Array]:
         """The mean and variance of `∫ f dν`, for a scalar kernel."""
@@ -140,9 +141,10 @@ class Posterior(Expansion):
             X, *self.mean_and_variance(X, include_noise=include_noise), axes, **style
         )
 
-    def _precisely(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _precisely(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         posterior = self._on_device()
-        return precisely(posterior.kernel, self._centers, function, posterior, *arguments)
+        parts = posterior.kernel, posterior._mean
+        return precisely(parts, self._centers, function, posterior, *arguments, **options)
 
     def _points(self, X: Any) -> Array:
         return checks.require_sample_shape(checks.with_all_digits(X, "X"), self._centers.shape[1:])

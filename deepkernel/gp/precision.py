@@ -47,7 +47,7 @@ def solved(
     known = on_host(suffices)
     if known:
         return compiled(function, model, *data)
-    if not can_widen(model.kernel, data[0]):
+    if not can_widen((model.kernel, model._prior_mean), data[0]):
         if known is not None:
             raise NumericalError(_CANNOT_WIDEN)
         return compiled(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan))

@@ -39,10 +39,6 @@ class Regressor(OnCenters):
     Targets may have any shape. With a kernel of `d×d` values they are `(n, d)` or `(n, d, k)`.
     """
 
-    @property
-    def _prior_mean(self) -> Any:
-        return None
-
     @abc.abstractmethod
     def _noise(self, samples: int) -> Array: ...
 
@@ -130,7 +126,7 @@ class GaussianProcess(Regressor):
     """
 
     _noise_variance: Positive
-    mean: Any
+    mean: Any = None
     noise_variance = value_of("_noise_variance")
     default_objective: ClassVar[Any] = staticmethod(objectives.negative_log_marginal_likelihood)
 
@@ -164,8 +160,8 @@ class GaussianProcess(Regressor):
         """Draws from the prior: `(num_samples, n)`, or `(num_samples, n, d)` for `d×d` values."""
         checks.require_key(key)
         options = require_count(num_samples, "num_samples"), key, jnp.result_type(float)
-        X = checks.with_all_digits(X, "X")
-        draws = precisely(self.kernel, X, _prior_draws, self.kernel, self.mean, X, *options)
+        X, parts = checks.with_all_digits(X, "X"), (self.kernel, self.mean)
+        draws = precisely(parts, X, _prior_draws, *parts, X, *options)
         return self.kernel._finite(draws, NOT_FINITE)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import paramax
 from jaxtyping import Array, Float, Inexact
 
+from ..checks import as_samples
 from ..groups import Action
 from ..linalg.basics import scaled
 from ..parameters import Positive, Unset, positive, positive_scalar, replace, value_of
@@ -65,7 +66,7 @@ class LengthscaleKernel(GramKernel):
     def adapted_to(self, X: Array) -> Self:
         if not isinstance(self._lengthscale, Unset):
             return self
-        spaced = jax.lax.stop_gradient(X[:: -(-len(X) // _MEDIAN_SAMPLES)])
+        spaced = jax.lax.stop_gradient(as_samples(X[:: -(-len(X) // _MEDIAN_SAMPLES)], "X"))
         distance = paramax.unwrap(self)._distance(_flat(spaced))
         median = jnp.nan_to_num(jnp.nanmedian(jnp.where(distance > 0, distance, jnp.nan)), nan=1.0)
         # One that has been trained since it was left out counts as given.

@@ -52,6 +52,10 @@ class ClosedFormModel(Model):
             "transfer.negative_vamp_score."
         )
 
+    @property
+    def _prior_mean(self) -> Any:
+        return None
+
     @staticmethod
     def _typical(X: Any) -> Any:
         """The samples that set the kernel up."""
@@ -97,6 +101,12 @@ class OnCenters(ClosedFormModel):
         if num_centers is not None:
             options["centers"] = random_centers(X, num_centers, key)
         return super().from_data(X, kernel, **options)
+
+
+def unweighted(batch: Any) -> Any:
+    if len(batch) > 2:
+        raise ValueError("A closed-form model takes no weights or extras. Leave them out.")
+    return batch
 
 
 @runtime_checkable

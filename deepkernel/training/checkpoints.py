@@ -16,11 +16,11 @@ from ..protocol import as_model
 from ..serialization import ModelFileError, load, save
 from ..serialization.structure import describe, filled
 from . import identity
-from .batches import Rows
 from .core import State
 from .dispatch import Dispatcher
 from .log import Log
 from .packing import unpacked
+from .rows import Rows
 from .validation import EarlyStopping
 
 _CHANGING = ("params", "optimizer_state", "step", "_last_good")

@@ -21,9 +21,10 @@ from ..objective import Objective
 from ..parameters import partition
 from ..programs import ONCE, Program
 from ..protocol import Finished
-from .batches import Batches, Rows, Whole, rows_per_step
+from .batches import Batches, Whole, rows_per_step
 from .optimizers import shared
 from .packing import unpacked
+from .rows import Rows
 
 History = dict[str, Array]
 
@@ -119,7 +120,7 @@ def run(
     """
     require_type(state, State, "state", "from dk.training.init, or a FitResult's state")
     steps = require_count(steps, "steps")
-    data = Rows.weighted(X, y, sample_weight, extras).whole()
+    data = Whole.of(Rows.weighted(X, y, sample_weight, extras))
     batch_size = rows_per_step(batch_size, len(data.X))
     objective = checked_objective(objective, state.params)
     return _in_stretches(state, data, objective, shared(optimizer), steps, batch_size)

@@ -17,9 +17,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .. import devices
 from ..checks import NumericalError, require_count, require_key, require_type
-from ..objective import Objective
+from ..objective import Objective, require_keywords
 from ..protocol import Model, as_model
-from .batches import Feed, Rows
+from .batches import Feed
 from .checkpoints import Checkpoint
 from .core import checked_objective, init, require_model, require_untraced
 from .dispatch import Dispatcher
@@ -27,6 +27,7 @@ from .log import Log
 from .optimizers import default_optimizer
 from .progress import progress_bar
 from .results import FitResult, Progress, TrainingInterrupted
+from .rows import Rows
 from .validation import EarlyStopping, scorer
 
 _ROWS_FOR_SHAPES = 1024
@@ -63,7 +64,8 @@ def fit(
             of terms. By default the model's `default_objective`, or else mean squared error.
         optimizer: Any Optax optimizer. By default clipped Adam, with warm-up and cosine decay.
         batch_size: Rows per step; all of them by default.
-        sample_weight: One for each row. The loss gets them as `weights=`, scaled to a mean of 1.
+        sample_weight: One for each row. Batches are drawn in proportion to them, and with no
+            `batch_size` the loss gets them as `weights=`.
         extras: Further arrays with an entry for each row, which the loss gets by their names.
         validation: Held-out `(X, y)`, scored at the start and at every check. A third entry holds
             their weights, or a dict of their extras.
@@ -180,7 +182,7 @@ def _is_true(answer: Any) -> bool:
 def _check_rows(model: Any, objective: Any, key: Any, rows: Rows, per_step: int) -> None:
     if isinstance(objective, Objective):
         X, y, *_ = rows.take(slice(_ROWS_FOR_SHAPES))
-        objective.require_keywords(rows.extras)
+        require_keywords(objective.loss, rows.extras, "loss")
         batch = jax.ShapeDtypeStruct((per_step, *X.shape[1:]), X.dtype)
         y = rows.y if rows.y.size == len(rows.y) else y
         extras = rows.take(slice(len(y)))[2:] if rows.extras else ()
@@ -189,11 +191,7 @@ def _check_rows(model: Any, objective: Any, key: Any, rows: Rows, per_step: int)
 
 def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
     """Refuse wrong shapes, wrong labels and a lack of memory before the first step."""
-    if feed.rows.extras:
-        raise ValueError(
-            "A closed-form model takes no weights or extras. Repeat or drop rows instead."
-        )
     if validates and feed.stream is not None:
         raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
-    seen = feed.rows.take(slice(None if validates else feed.batch_size))
+    seen = feed.rows.take(slice(None if validates else feed.batch_size))[:2]
     eqx.filter_eval_shape(model._predictor, lambda: map(np.asarray, seen))

@@ -10,11 +10,11 @@ from jaxtyping import PRNGKeyArray
 
 from ..checks import NumericalError
 from ..losses import aligned_targets, is_built_in
-from ..objective import Objective
+from ..objective import Objective, require_keywords
 from ..programs import Program
 from ..protocol import as_model
-from .batches import Rows, with_weightless_rows
 from .core import evaluate
+from .rows import Rows, with_weightless_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,16 +48,23 @@ def scorer(
     extras = more[0] if more else {}
     if metric is None and isinstance(objective, Objective):
         metric = objective.loss
+    if "weights" in training.extras and metric is getattr(objective, "loss", False):
+        extras = {"weights": np.ones(len(X), X.real.dtype)} | extras  # a loss may require them
+    if metric is not None and (extras or training.extras):
+        require_keywords(metric, extras, "validation metric")
+
+    def seen() -> tuple[Any, ...]:
+        return training.take()[:2]
 
     def score(model: Any) -> float:
         chosen = as_model(model).default_metric if metric is None else metric
         try:
-            own = as_model(model)._default_score(training.take, X, y) if metric is None else None
+            own = as_model(model)._default_score(seen, batch) if metric is None else None
             if own is not None:
                 return float(own)
             if chosen is None:
                 return float(Program(evaluate)(objective, model, batch, key)[0])
-            outputs = as_model(model)._predictor(training.take)(X)
+            outputs = as_model(model)._predictor(seen)(X)
             if (
                 is_built_in(chosen) and not extras
             ):  # another number of rows then seldom compiles it again

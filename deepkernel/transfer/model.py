@@ -29,7 +29,7 @@ from ..linalg.pencils import Metric, shifted
 from ..parameters import Positive, compiled, positive_scalar, value_of
 from ..rkhm import Expansion
 from ..rkhm.centers import spanning_centers
-from ..rkhm.closed_form import OnCenters
+from ..rkhm.closed_form import OnCenters, unweighted
 from . import moments
 from .dynamics import Dynamics, Forecast, checked_pairs
 from .moments import Moments, Span, products, rounding
@@ -50,7 +50,7 @@ def negative_vamp_score(
     With less, a narrow kernel gains more from chance correlations than from the slow ones. A model
     without centers takes up to 128 of the batch's states for them.
     """
-    X, Y = checked_pairs(*batch)
+    X, Y = checked_pairs(*unweighted(batch))
     return -compiled(_batch_score, model, as_samples(X, "X"), as_samples(Y, "Y"))
 
 
@@ -120,8 +120,8 @@ class TransferOperator(OnCenters):
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
         return lambda X: self._estimated(*training(), strictly=False)[0].predict(X)
 
-    def _default_score(self, training: Callable[[], Any], X: Any, y: Any) -> Any:
-        return -self._estimated(*training(), strictly=False)[0].vamp_score(X, y)
+    def _default_score(self, training: Callable[[], Any], batch: Any) -> Any:
+        return -self._estimated(*training(), strictly=False)[0].vamp_score(*unweighted(batch))
 
     def _estimated(self, X: Any, Y: Any, strictly: bool) -> tuple[Dynamics, Bool[Array, " rank"]]:
         found = self._moments(X, Y, both=self.canonical)
@@ -144,7 +144,9 @@ class TransferOperator(OnCenters):
         require_sample_shape(X, centers.shape[1:])
         centers = with_all_digits(centers, "centers")
         if not can_widen(kernel, centers):
-            raise NumericalError(f"A transfer operator is solved in float64, but {TIED_TO_FLOAT32}")
+            raise NumericalError(
+                f"A transfer operator is solved in float64, but for this kernel {TIED_TO_FLOAT32}"
+            )
         cost = _pair_cost(kernel, centers, self.rank)
         size = math.isqrt(cost * len(centers) ** 2)
         require_memory(size, np.float64, _COPIES, "Use fewer centers: see num_centers=.")

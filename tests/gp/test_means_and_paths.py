@@ -63,9 +63,28 @@ def test_a_linear_mean_trains_to_generalized_least_squares(x64, rng):
     model = gp.GaussianProcess.from_data(X, kernel, noise_variance=noise, mean=gp.LinearMean())
     check_derivatives(lambda model: model.log_marginal_likelihood(X, y), model, rng)
     mean = dk.fit(model, X, y, optimizer=optax.lbfgs(), steps=20, key=KEY).model.mean
-    design = np.column_stack([X, np.ones(12)])
+    design = np.column_stack([X - X.mean(axis=0), np.ones(12)])
     solved = np.linalg.solve(rbf_kernel(X, gamma=0.5) + 0.1 * np.eye(12), design)
     assert_close([*mean.weights, mean.bias], np.linalg.solve(solved.T @ design, solved.T @ y), 1e-6)
+
+
+def test_a_trend_for_each_output_in_calendar_years():
+    years = np.linspace(1970, 1990, 40)
+    Y = np.outer(years - 1980, [0.2, -0.2]) + 0.1 * np.sin(7 * years)[:, None]
+    model = gp.GaussianProcess.from_data(
+        years, dk.frozen(kernels.RBF(0.1, 0.01)), mean=gp.LinearMean(bias=[0, 0])
+    )
+    model = dk.fit(model, years, Y, steps=300, key=KEY).model
+    assert_close(model.condition(years, Y).predict([2000.0]), [[4, -4]], 0.02)
+
+
+def test_a_mean_that_is_tied_to_float32():
+    def mean(x):
+        return jax.lax.add(x[0], np.float32(3))
+
+    model = gp.GaussianProcess(kernels.RBF(), mean=mean)
+    assert np.isfinite(dk.fit(model, X, y, steps=2, key=KEY).history["loss"]).all()
+    assert model.sample(NEW, key=KEY).shape == model.condition(X, y).draw(key=KEY)(NEW)[None].shape
 
 
 def test_means_that_do_not_fit():

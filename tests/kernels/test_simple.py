@@ -28,6 +28,13 @@ def test_copies_of_a_row_share_white_noise():
 
 
 @pytest.mark.slow
+def test_white_noise_knows_a_row_in_either_precision(rng):
+    X, y = rng.normal(size=(2, 9))
+    posterior = gp.GaussianProcess(kernels.White(), 1e-6).condition(X, y)
+    assert_close(posterior.predict(X.astype(np.float32)), y, 1e-5)
+
+
+@pytest.mark.slow
 def test_lengthscales_come_from_a_kernels_own_columns(rng):
     X = rng.normal(size=(50, 2)) * [1, 1000]
     kernel = gp.GaussianProcess.from_data(X, kernels.RBF().on(0)).kernel

@@ -34,19 +34,37 @@ def test_the_optimum_is_the_weighted_mean():
 @pytest.mark.slow
 @pytest.mark.parametrize(("weights", "expected"), [(HEAVY, 0.5), (y, 1.0)])
 def test_rare_heavy_rows_count_in_full_in_small_batches(weights, expected):
-    options = {"batch_size": 8, "optimizer": optax.sgd(5e-4), "steps": 10_000}
-    assert_close(fit(X, y, sample_weight=weights, **options).model.value, expected, 0.03)
+    options = {"batch_size": 8, "steps": 2000, "sample_weight": weights}
+    assert_close(fit(X, y, **options).model.value, expected, 0.03)
+
+
+@pytest.mark.slow
+def test_run_draws_the_rows_that_fit_does_and_has_a_gradient_in_the_weights():
+    options = {"optimizer": optax.sgd(0.02), "batch_size": 20, "steps": 300}
+    start = dk.training.init(Level(jnp.zeros(())), options["optimizer"], key=KEY)
+
+    def level(heavy):
+        weights = jnp.where(y > 0, heavy, 1.0)
+        return dk.training.run(start, X, y, sample_weight=weights, **options)[0].model.value
+
+    assert_close(level(99.0), fit(X, y, sample_weight=HEAVY, **options).model.value, 1e-3)
+    assert_close(jax.grad(level)(99.0), 2 * 198 / 396**2, 0.1)  # of 2h/(2h + 198)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["whole", "batches", "stream", "mesh", "run"])
 def test_extras_stay_with_their_rows(source):
     rows = np.arange(200.0)
-    extras = {"double": 2 * rows, "pair": np.column_stack([rows, -rows]).astype(int)}
+    extras = {
+        "double": np.where(rows == 199, np.inf, 2 * rows),
+        "pair": np.column_stack([rows, -rows]).astype(int),
+    }
 
     def loss(outputs, targets, weights, double, pair):
         wrong = (
-            abs(double - 2 * targets) + abs(pair[:, 1] + targets) + abs(weights * 99.5 - targets)
+            abs(jnp.minimum(double, 398) - 2 * targets)
+            + abs(pair[:, 1] + targets)
+            + abs(weights - (targets / 99.5 if source in ("whole", "stream") else 1))
         )
         return wrong.max() + 0 * outputs.sum()
 
@@ -99,6 +117,10 @@ def test_bad_weights_are_refused(options, message):
 
 
 def test_weights_are_never_ignored():
+    with pytest.raises(ValueError, match="all zero"):
+        fit([(X, y, 0 * y)])
+    with pytest.raises(TypeError, match="validation metric"):
+        fit(X, y, validation=(X, y, HEAVY), metric=lambda a, b: losses.mse(a, b))
     with pytest.raises(ValueError, match="closed-form model takes no weights"):
         dk.fit(gp.GaussianProcess(kernels.RBF()), X, y, sample_weight=HEAVY, key=KEY)
     with pytest.raises(ValueError, match="third entry"):

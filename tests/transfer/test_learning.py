@@ -57,6 +57,8 @@ def test_a_metric_scores_the_forecasts(rng):
     result = dk.fit(model, X, Y, steps=1, validation=(X, Y), metric=dk.losses.mse, key=KEY)
     expected = np.mean((model.condition(X, Y).predict(X) - Y) ** 2)
     assert_close(result.validation["value"][0], expected, 1e-4)
+    with pytest.raises(ValueError, match="no weights"):
+        dk.fit(model, X, Y, steps=1, validation=(X, Y, X[:, 0] ** 2), key=KEY)
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-6])
