@@ -134,7 +134,7 @@ def _trains(parameter: Any) -> bool:
 
 def _size(leaf: Any) -> int:
     """A parameter counts its value's entries, whatever it stores."""
-    if not _is_parameter(leaf) or not _is_whole(leaf):
+    if not _is_wrapper(leaf) or not _is_whole(leaf):
         return sum(x.size for x in jax.tree.leaves(leaf) if eqx.is_array(x))
     return sum(x.size for x in jax.tree.leaves(eqx.filter_eval_shape(paramax.unwrap, leaf)))
 

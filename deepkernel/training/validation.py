@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from ..checks import NumericalError

@@ -66,6 +66,7 @@ def test_overwrite_deletes_the_earlier_run_and_nothing_else():
 
 @pytest.mark.parametrize("option", ["--resume", "--overwrite"])
 @pytest.mark.parametrize("earlier", ["format_1", "format_2"])
+@pytest.mark.slow
 def test_an_earlier_folder_goes_on_or_is_replaced(earlier, option):
     shutil.copytree(saved.FILES / earlier / "run", "out")
     put(*BESIDE)

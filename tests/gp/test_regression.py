@@ -126,6 +126,7 @@ def test_the_sparse_bound_is_below_the_likelihood_and_meets_it_at_all_centers(rn
 
 
 @pytest.mark.rounding
+@pytest.mark.slow
 def test_the_sparse_form_keeps_a_small_noise_over_many_rows_in_float32(rng):
     X = rng.uniform(-3, 3, 100_000)
     y = np.sin(X) + 1e-3**0.5 * normal(rng, len(X))
@@ -248,6 +249,7 @@ def test_duplicates_and_almost_no_noise(centers):
 
 @pytest.mark.parametrize("kind", [gp.GaussianProcess, gp.KernelRidge])
 @pytest.mark.parametrize("num_centers", [None, 15])
+@pytest.mark.slow
 def test_fit_learns_which_input_is_irrelevant(kind, num_centers, tmp_path, rng):
     X, X_new = normal(rng, 2, 300, 3)
     y, held_out = smooth(X, rng), (X_new, smooth(X_new, rng))

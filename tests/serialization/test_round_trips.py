@@ -177,6 +177,7 @@ def test_an_ensemble_of_posteriors_round_trips(centers, path):
     np.testing.assert_allclose(variances(dk.load(path)["all"]), variances(ensemble), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_estimators_model_loads_without_scikit_learn():
     script = (
         "import sys, numpy, deepkernel; sys.modules['sklearn'] = None;"
