@@ -14,12 +14,11 @@ from .. import chunks, linalg, losses
 from ..checks import as_samples, is_traced, on_host, require_count, require_labels
 from ..kernels.base import Kernel, require_scalar_kernel
 from ..linalg.float64 import rounded
-from ..linalg.memory import require_memory
+from ..linalg.memory import GRADIENT_COPIES, SOLVE_COPIES, require_memory
 from ..parameters import compiled
 from ..rkhm.closed_form import ClosedFormModel
 from ..rkhm.expansion import Expansion, Precise
 from . import objectives
-from .base import GRADIENT_COPIES, SOLVE_COPIES
 from .precision import float32_resolves, recomputed, solved
 
 _MAX_NEWTON_STEPS = 100

@@ -66,6 +66,10 @@ class LinearMean(Extensible):
         return jnp.add(*jnp.broadcast_arrays(slope, self.bias))
 
 
+def with_mean(values: Inexact[Array, "n ..."], mean: Any, X: Array) -> Inexact[Array, "n ..."]:
+    return values if mean is None else values + mean_values(mean, X, values.shape[1:])
+
+
 def mean_values(mean: Any, X: Array, shape: tuple[int, ...]) -> Inexact[Array, "n ..."]:
     """In the `shape` of a target. One number for each sample serves all outputs."""
     values = jnp.asarray(as_model(paramax.unwrap(mean)).expanded().forward(X))

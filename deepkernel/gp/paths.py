@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import chunks, linalg
+from ..kernels import random_features
 from ..kernels.base import require_scalar_kernel
 from ..rkhm import Expansion
 from ..rkhm.expansion import Precise
-from .means import mean_values
+from .means import with_mean
 
 
 class Path(Precise):
@@ -29,10 +30,7 @@ class Path(Precise):
     predict = __call__
 
     def _values(self, X: Array) -> Array:
-        values = self._prior(X) + self._update._values(X)
-        return (
-            values if self._mean is None else values + mean_values(self._mean, X, values.shape[1:])
-        )
+        return with_mean(self._prior(X) + self._update._values(X), self._mean, X)
 
     def _prior(self, X: Array) -> Array:
         def values(X: Array) -> Array:
@@ -49,8 +47,7 @@ def drawn_path(posterior: Any, key: PRNGKeyArray, count: int) -> Path:
     Z, coefficients, system = posterior._centers, posterior._coefficients, posterior._system
 
     def normals(key: PRNGKeyArray, rows: int) -> Array:
-        """The same in any precision."""
-        return jax.random.normal(key, (rows, *coefficients.shape[1:]), jnp.float32).astype(Z.dtype)
+        return random_features.normals(key, rows, *coefficients.shape[1:]).astype(Z.dtype)
 
     update = Expansion(posterior.kernel, Z, coefficients)
     path = Path(update, posterior._mean, feature_key, normals(weight_key, count) / count**0.5)

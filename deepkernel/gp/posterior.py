@@ -14,11 +14,10 @@ from .. import checks, chunks, figures, linalg, losses
 from ..kernels import Kernel
 from ..kernels.precision import precisely
 from ..linalg.float64 import rounded
-from ..linalg.memory import require_memory
+from ..linalg.memory import SOLVE_COPIES, require_memory
 from ..rkhm import Expansion, Measure
-from .base import SOLVE_COPIES
 from .draws import gaussian_draws
-from .means import mean_values
+from .means import with_mean
 from .paths import Path, drawn_path
 from .precision import own_blocks, recomputed
 
@@ -178,8 +177,7 @@ class _AboutAMean(Expansion):
     mean: Any
 
     def _values(self, X: Array) -> Array:
-        values = super()._values(X)
-        return values + mean_values(self.mean, X, values.shape[1:])
+        return with_mean(super()._values(X), self.mean, X)
 
 
 def rows_for_moments(kernel: Any, centers: Array) -> int:

@@ -14,17 +14,16 @@ from .. import checks
 from ..checks import as_samples, on_host, require_count, require_sample_shape
 from ..kernels import Kernel
 from ..kernels.precision import precisely
-from ..linalg.memory import require_memory
+from ..linalg.memory import GRADIENT_COPIES, SOLVE_COPIES, require_memory
 from ..parameters import Positive, compiled, is_fixed, positive_scalar, value_of
 from ..protocol import as_module
 from ..rkhm import Expansion
 from ..rkhm.closed_form import OnCenters
 from . import objectives
-from .base import GRADIENT_COPIES, SOLVE_COPIES
 from .draws import gaussian_draws
 from .inference import Exact, Inference
 from .iterative import ridge_coefficients
-from .means import mean_values
+from .means import mean_values, with_mean
 from .posterior import NOT_FINITE, Posterior
 from .precision import float32_resolves, is_negligible, least_noise, solved
 from .sparse import Sparse
@@ -233,9 +232,8 @@ def _prior_draws(
         return jnp.zeros((count, 0, *gram.value_shape), X.dtype)
     covariance = gram.blockwise(jnp.positive, at_once=True)
     require_memory(covariance.factor_rows, X.dtype, SOLVE_COPIES, "Draw from a mercer_expansion.")
-    mean, scale = jnp.zeros((len(X), *gram.value_shape)), gram.largest_variance
-    mean = mean if prior_mean is None else mean_values(prior_mean, X, gram.value_shape)
-    return gaussian_draws(mean, covariance, scale, count, key, dtype)
+    mean = with_mean(jnp.zeros((len(X), *gram.value_shape)), prior_mean, X)
+    return gaussian_draws(mean, covariance, gram.largest_variance, count, key, dtype)
 
 
 def _iterate(tolerance: float, max_passes: int, model: Regressor, X: Array, y: Array) -> Expansion:

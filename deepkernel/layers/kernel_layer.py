@@ -10,8 +10,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..algebras import Algebra, Diagonal
-from ..checks import as_samples, require_choice, require_finite, require_sample_shape
-from ..kernels.common import are_one_kernel
+from ..checks import as_samples, is_traced, require_choice, require_finite, require_sample_shape
 from ..kernels.matrix import Action, MatrixKernel
 from ..kernels.symmetric import symmetric_parts
 from ..parameters import Extensible, compiled, value_of
@@ -80,10 +79,12 @@ class KernelLayer(Layer, Extensible):
 
         It concerns the expansions. A skip is no part of the RKHM.
         """
-        if other is not None and not (
-            self.algebra == other.algebra and are_one_kernel(self.kernel, other.kernel)
-        ):
-            raise ValueError("An inner product needs two layers with one kernel and algebra.")
+        if other is not None:
+            kernels = paramax.unwrap((self.kernel, other.kernel))
+            if self.algebra != other.algebra or not (
+                is_traced(kernels) or eqx.tree_equal(*kernels)
+            ):
+                raise ValueError("An inner product needs two layers with one kernel and algebra.")
         return require_finite(compiled(_inner, self, other), NOT_FINITE)
 
     def squared_norm(self, kind: str = "operator") -> Float[Array, ""]:

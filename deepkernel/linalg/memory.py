@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import psutil
 
+# Square matrices that a closed form holds at once.
+SOLVE_COPIES, GRADIENT_COPIES = 3, 7
+
 
 def require_memory(rows: int, dtype: Any, copies: int, remedy: str) -> None:
     """Raise `MemoryError` unless `copies` square matrices of `rows` rows fit on the device."""

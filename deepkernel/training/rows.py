@@ -62,23 +62,26 @@ class Rows(NamedTuple):
         return cls(X, y, extras, as_batch(*dtypes))
 
     @classmethod
-    def weighted(cls, X: Any, y: Any, weights: Any, extras: Any, prefix: str = "") -> "Rows":
-        """A whole data set, with its weights scaled to a mean of 1."""
+    def weighted(cls, X: Any, y: Any, weights: Any, extras: Any) -> "Rows":
+        """A whole data set."""
         require_type(
             extras, Mapping | None, "extras", 'a dict of arrays, such as {"limit": limits}'
         )
         if weights is not None and "weights" in (extras or ()):
             raise ValueError('sample_weight is the extra "weights". Give only one of them.')
-        rows = cls.checked(X, y, {"weights": weights, **(extras or {})}, prefix=prefix)
-        if (weights := rows.extras.get("weights")) is None:
-            return rows
+        return cls.checked(X, y, {"weights": weights, **(extras or {})}).normalized()
+
+    def normalized(self, prefix: str = "") -> "Rows":
+        """With any weights scaled to a mean of 1."""
+        if (weights := self.extras.get("weights")) is None:
+            return self
         if not is_traced(weights) and not (weights := np.asarray(weights, float)).any():
             raise ValueError(
                 f"The {prefix}weights are all zero, which leaves no row to learn from."
             )
-        extras = rows.extras | {"weights": weights / weights.mean()}
-        return rows._replace(
-            extras=extras, dtypes=(*rows.dtypes[:2], jax.tree.map(_own_dtype, extras))
+        extras = self.extras | {"weights": weights / weights.mean()}
+        return self._replace(
+            extras=extras, dtypes=(*self.dtypes[:2], jax.tree.map(_own_dtype, extras))
         )
 
     @property

@@ -43,8 +43,7 @@ def scorer(
         raise TypeError(
             f"validation must be a pair (X, y), or that and its weights; got {validation!r:.80}."
         )
-    held_out = Rows.checked(*validation, prefix="validation ")
-    held_out = Rows.weighted(*held_out[:2], None, held_out.extras, "validation ")
+    held_out = Rows.checked(*validation, prefix="validation ").normalized("validation ")
     X, y, *more = batch = jax.device_put(held_out.take())
     extras = more[0] if more else {}
     if metric is None and isinstance(objective, Objective):

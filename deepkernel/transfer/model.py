@@ -126,7 +126,7 @@ class TransferOperator(OnCenters):
     def _estimated(self, X: Any, Y: Any, strictly: bool) -> tuple[Dynamics, Bool[Array, " rank"]]:
         found = self._moments(X, Y, both=self.canonical)
         *result, is_finite = compiled_in_float64(
-            _regressed, self, *found, np.shape(Y)[1:], strictly, rounded=False
+            _regressed, self, *found, np.shape(Y)[1:], np.array(strictly), rounded=False
         )
         if on_host(is_finite) == np.False_:
             raise NumericalError(f"{_NOT_FINITE} {self.kernel._overflow_remedy()}")
@@ -196,7 +196,7 @@ def _regressed(
     span: Span,
     sums: Moments,
     shape: tuple[int, ...],
-    strictly: bool,
+    strictly: Bool[Array, ""],  # an array, so that validation and `condition` share one program
 ) -> tuple[Dynamics, Array, Array]:
     """The estimate, whether the data resolves each of its functions, and whether all is finite."""
     model, rank, own = paramax.unwrap(model), model.rank, span.metric
@@ -225,8 +225,7 @@ def _regressed(
     )
     functions = Expansion(model.kernel._without_matrix(), centers, basis)
     is_finite = jnp.isfinite(matrix).all()
-    if strictly:
-        unless_wrong = jnp.where(is_resolved.all(), 1, jnp.nan)
-        matrix, forecast = jax.tree.map(lambda x: x * unless_wrong, (matrix, forecast))
+    unless_wrong = jnp.where(strictly & ~is_resolved.all(), jnp.nan, 1)
+    matrix, forecast = jax.tree.map(lambda x: x * unless_wrong, (matrix, forecast))
     dynamics = Dynamics(functions, dual, matrix, variance, constant, forecast, model.reversible)
     return dynamics, is_resolved, is_finite

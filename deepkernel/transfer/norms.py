@@ -58,7 +58,7 @@ def pf_norm_between(
 
 def factors_of(gram_in: Gram, gram_out: Gram, normalized: bool = False) -> tuple[Any, Any, Any]:
     """The operator as a Kronecker product: a pair of Gram operators of one size, a pair of matrices
-    or None, and a gain that stands for matrices of two sizes.
+    or None, and a gain that stands for matrices of two sizes. In that pair, None is the identity.
     """
     if len({gram_in.shape[2], gram_out.shape[2]} - {1}) == 2:
         gram_in, gram_out = gram_in.scalar_factor(), gram_out.scalar_factor()
@@ -74,8 +74,7 @@ def factors_of(gram_in: Gram, gram_out: Gram, normalized: bool = False) -> tuple
             _matrix_factor(None, given[1], normalized),
         )
         return grams, None, worst[0] * worst[1]
-    identity = jnp.eye(len(given[0]), dtype=given[0].dtype)
-    return grams, [identity if a is None else a for a in matrices], 1
+    return grams, matrices, 1
 
 
 def check_ridge(ridge: Any) -> Any:

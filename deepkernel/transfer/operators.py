@@ -90,6 +90,9 @@ class PFOperator(eqx.Module):
 def _singular_pairs(gram_in: Gram, gram_out: Gram, ridge: Any, rank: int | None) -> Pairs:
     """The squared singular values, and the right functions' coefficients."""
     grams, matrices, gain = factors_of(gram_in, gram_out)
+    if matrices is not None:
+        given = next(a for a in matrices if a is not None)
+        matrices = [jnp.eye(len(given), dtype=given.dtype) if a is None else a for a in matrices]
     copies = 1 if matrices is None else len(matrices[0])
     rows = grams[0].shape[0] * grams[0].shape[2]
     if (rank := rank or min(_DEFAULT_RANK, rows * copies)) > rows * copies:
