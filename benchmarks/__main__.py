@@ -6,12 +6,13 @@ from importlib import import_module
 import typer
 
 SUITES = {
-    "speed": ["table", "operations", "spectral", "likelihood", "shifts", "transfer"],
+    "speed": ["table", "operations", "spectral", "likelihood", "gp", "shifts", "transfer"],
     "accuracy": [
         "regression",
         "classification",
         "ablation",
         "gp",
+        "uncertainty",
         "mnist",
         "symmetry",
         "fields",

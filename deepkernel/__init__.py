@@ -11,6 +11,7 @@ from . import (
     layers,
     linalg,
     losses,
+    priors,
     regularizers,
     rkhm,
     symmetries,
@@ -23,6 +24,7 @@ from .models import DeepRKHM, Predictor, estimate_bound
 from .objective import Objective
 from .parameters import frozen, partition, positive, replace
 from .printing import summary
+from .priors import with_prior
 from .protocol import Model
 from .serialization import ModelFileError, load, save
 from .training import fit
@@ -54,6 +56,7 @@ __all__ = [
     "partition",
     "pf_norm",
     "positive",
+    "priors",
     "regularizers",
     "replace",
     "rkhm",
@@ -63,4 +66,5 @@ __all__ = [
     "training",
     "transfer",
     "unwrap",
+    "with_prior",
 ]

@@ -245,6 +245,19 @@ def require_labels(labels: np.ndarray, classes: int) -> None:
         )
 
 
+def without_gaps(values: Any, observed: Any) -> Any:
+    """With zero for each NaN or infinity in a row or an entry that is not `observed`."""
+    if observed is None or np.shape(observed) not in (np.shape(values), np.shape(values)[:1]):
+        return values
+    arrays: Any = jnp if is_traced((values, observed)) else np
+    require_unmasked(values, "y")
+    values, observed = arrays.asarray(values), arrays.asarray(observed)
+    if values.dtype.kind not in "fc":
+        return values
+    observed = observed.reshape(observed.shape + (1,) * (values.ndim - observed.ndim))
+    return arrays.where((observed != 0) | arrays.isfinite(values), values, 0)
+
+
 def require_paired(X: Any, y: Any, prefix: str = "") -> None:
     if len(X) != len(y) or len(X) == 0:
         raise ValueError(

@@ -181,16 +181,27 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
 
     If `where` gives a tuple, so does `value`. Works under `jit`, `grad` and `vmap`.
     """
+    return exchanged(tree, where, value, successor)
 
-    def successor(old: Any, value: Any) -> Any:
-        name, old = getattr(old, "name", ""), _unbox(old)
-        if isinstance(old, Parameter):
-            new = old.holding(value, name)
-        elif _is_frozen(old) or eqx.is_inexact_array(old):
-            new = unconstrained(value)
-        else:
-            return value
-        return frozen(new) if is_fixed(old) else new
+
+def successor(old: Any, value: Any, name: str) -> Any:
+    """`value`, constrained and frozen like `old`."""
+    if isinstance(old, Parameter):
+        new = old.holding(value, name)
+    elif _is_frozen(old) or eqx.is_inexact_array(old):
+        new = unconstrained(value)
+    else:
+        return value
+    return frozen(new) if is_fixed(old) else new
+
+
+def exchanged(
+    tree: PyTree, where: Callable[[Any], Any], value: Any, make: Callable[[Any, Any, str], Any]
+) -> PyTree:
+    """With `make(parameter, value, name)` for the stored parameter that `where` reads."""
+
+    def made(old: Any, value: Any) -> Any:
+        return make(_unbox(old), value, getattr(old, "name", ""))
 
     # In a box a parameter survives the property that would unwrap it, so `where` can point to it.
     def box(path: Any, node: Any) -> Any:
@@ -210,14 +221,12 @@ def replace(tree: PyTree, where: Callable[[Any], Any], value: Any) -> PyTree:
             "a whole layer use model.chain[j], and for its coefficients, weights."
         )
     if not is_several:
-        return _unbox(
-            eqx.tree_at(where, boxed, successor(target, value), is_leaf=lambda x: x is None)
-        )
+        return _unbox(eqx.tree_at(where, boxed, made(target, value), is_leaf=lambda x: x is None))
     if not isinstance(value, tuple | list) or len(value) != len(target):
         raise ValueError(
             f"where points to {len(target)} parts, so value must be a tuple of as many."
         )
-    return _unbox(eqx.tree_at(where, boxed, list(map(successor, target, value))))
+    return _unbox(eqx.tree_at(where, boxed, list(map(made, target, value))))
 
 
 @SizedProgram
@@ -229,6 +238,12 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> Any:
     function, arguments = paramax.unwrap(linalg.in_one_precision((function, arguments)))
     with jax.default_matmul_precision("highest"):
         return function(*arguments)
+
+
+def is_unset(tree: PyTree) -> bool:
+    """Whether a parameter in it was left out."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Unset))
+    return any(isinstance(leaf, Unset) for leaf in leaves)
 
 
 def is_fixed(value: Any) -> bool:

@@ -33,7 +33,7 @@ class Program:
 
     @property
     def jitted(self) -> Any:
-        is_tuned = jax.default_backend() == "cpu" and _is_outermost()
+        is_tuned = jax.default_backend() == "cpu" and is_outermost()
         return _jitted(self._function, self._options if is_tuned else ())
 
 
@@ -67,7 +67,8 @@ def _is_known(option: tuple[str, Any]) -> bool:
     return True
 
 
-def _is_outermost() -> bool:
+def is_outermost() -> bool:
+    """Whether no JAX transformation is at work."""
     now = get_opaque_trace_state()
     with jax.core.eval_context():  # pyright: ignore
         return now == get_opaque_trace_state()

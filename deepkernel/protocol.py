@@ -66,6 +66,48 @@ class Model(Printable):
     def _float32_suffices(self, X: Array) -> Any:
         return True
 
+    def _check_rows(self, batch: Any) -> None:
+        """Raise if it cannot train on these rows, while their values are known."""
+
+    def _check_minibatches(self) -> None:
+        """Raise if its default objective goes wrong on a part of the rows."""
+
+    def _padded(self, batch: Any, objective: Any) -> Any:
+        """All rows, filled up to a size class if the objective can be made to ignore the rest."""
+        return batch
+
+    @property
+    def _learning_rate(self) -> float | None:
+        """The default optimizer's peak, if it should be another than the usual one."""
+        return None
+
+    @property
+    def _num_data(self) -> Any:
+        """How many rows the whole data set has, if the model was told."""
+        return None
+
+
+class Place(NamedTuple):
+    """Where a step lies in its run. What the run does not know is None."""
+
+    step: Array
+    steps: Array | None
+    rows: Array | None  # of the whole data set
+
+
+class SelfStepping(Printable):
+    """An objective that has a better step for some of the model's arrays than an optimizer's."""
+
+    @abc.abstractmethod
+    def _owned(self, model: Any) -> list[Array]:
+        """Those arrays, of a model in which all that does not train is None."""
+
+    @abc.abstractmethod
+    def _stepped(
+        self, model: Any, batch: Any, place: Place
+    ) -> tuple[Array, dict[str, Array], list[Array]]:
+        """Its value and terms, and those arrays after the step."""
+
 
 class Finished(Printable):
     """A result that predicts, and that gradient descent must not take for a model."""

@@ -9,6 +9,7 @@ MODULES = ["", ".estimators", ".kernels", ".algebras", ".symmetries", ".layers",
 MODULES += [
     ".losses",
     ".regularizers",
+    ".priors",
     ".training",
     ".gp",
     ".rkhm",

@@ -57,10 +57,11 @@ X, key, sgd = np.ones((4 * 997, 5)), jax.random.key(0), optax.sgd(0.1)
 layers = [dk.LayerSpec(k, algebras.Diagonal(5)) for k in (kernels.Matern32(), kernels.RBF())]
 model = dk.DeepRKHM.from_data(X, layers, num_centers=8, key=key)
 mesh = devices.row_mesh(jax.make_mesh((4,), ("rows",)))
-window = batches.Feed([(X, X)], None, None, mesh, lambda *_: None)
+window = batches.Feed([(X, X)], None, None, mesh, lambda *_: None, tuple)
 window = next(window.windows([0, 1], 1, key))[0]
 state = devices.replicate(core.init(model, sgd, key=key), mesh)
-lowered = core.advance.jitted.lower(state, window, dk.Objective(), sgd, 1, np.array(1), mesh)
+goal = core.Goal.of(dk.Objective(), model, None)
+lowered = core.advance.jitted.lower(state, window, goal, sgd, 1, np.array(1), mesh)
 text = lowered.compile().compiled.as_text()
 assert "[997,8]" in text and not re.search(r"[\\[,]3988[,\\]]", text)
 placed, small = jax.device_put([np.ones(2), np.ones(3)], jax.devices()[1]), (X[:4], X[:4])

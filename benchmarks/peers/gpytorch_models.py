@@ -1,5 +1,6 @@
 """GPyTorch's exact GP, SVGP, deep kernel learning and deep GP, on scaled Matérn-5/2 kernels."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -11,7 +12,7 @@ from sklearn.cluster import KMeans
 
 from .torch_paths import DEVICE
 
-BATCH_SIZE, RATE = 512, 1e-2
+BATCH_SIZE, RATE, NATURAL_RATE = 512, 1e-2, 0.1
 
 
 def exact_gp(X, y, steps=100):
@@ -27,9 +28,31 @@ def exact_gp(X, y, steps=100):
     return _predictor(model, model.likelihood, torch.float64)
 
 
-def svgp(X, y, seconds):
+def iterative_step(X, y, noise, lengthscale, keops, **settings):
+    """A call that gives the exact GP's loss and its gradient, by conjugate gradients."""
     torch.manual_seed(0)
-    return _train(_Variational(torch.nn.Identity(), _tensor(X)), X, y, seconds)
+    X, y = _tensor(X), _tensor(y)
+    model = _Exact(X, y, gpytorch.kernels.keops if keops else gpytorch.kernels).to(X)
+    model.likelihood.noise, model.kernel.outputscale = noise, 1.0
+    model.kernel.base_kernel.lengthscale = lengthscale
+    likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+
+    def call():
+        model.zero_grad()
+        with contextlib.ExitStack() as stack:
+            for name, value in settings.items():
+                stack.enter_context(getattr(gpytorch.settings, name)(value))
+            (loss := -likelihood(model(X), y)).backward()
+        return loss.item()
+
+    return call
+
+
+def svgp(X, y, seconds, centers=256, binary=False, natural=False):
+    """With `binary` targets, the mean that it predicts is the probability of a 1."""
+    torch.manual_seed(0)
+    model = _Variational(torch.nn.Identity(), _tensor(X), centers, natural)
+    return _train(model, X, y, seconds, binary, natural)
 
 
 def dkl(X, y, seconds):
@@ -50,9 +73,9 @@ def _tensor(values, dtype=torch.float32):
     return torch.as_tensor(values, dtype=dtype, device=DEVICE)
 
 
-def _matern(inputs, batch=()):
+def _matern(inputs, batch=(), kernels=gpytorch.kernels):
     shape = torch.Size(batch)
-    kernel = gpytorch.kernels.MaternKernel(2.5, ard_num_dims=inputs, batch_shape=shape)
+    kernel = kernels.MaternKernel(2.5, ard_num_dims=inputs, batch_shape=shape)
     kernel.lengthscale = inputs**0.5
     return gpytorch.kernels.ScaleKernel(kernel, batch_shape=shape)
 
@@ -63,8 +86,10 @@ def _k_means(points, count):
     return _tensor(KMeans(count, n_init=1, random_state=0).fit(points[rows]).cluster_centers_)
 
 
-def _strategy(model, points, batch=()):
-    posterior = gpytorch.variational.CholeskyVariationalDistribution(len(points), torch.Size(batch))
+def _strategy(model, points, batch=(), natural=False):
+    name = "Natural" if natural else "Cholesky"
+    form = getattr(gpytorch.variational, f"{name}VariationalDistribution")
+    posterior = form(len(points), torch.Size(batch))
     return gpytorch.variational.VariationalStrategy(
         model, points.expand(*batch, *points.shape).clone(), posterior
     )
@@ -76,15 +101,15 @@ class _Prior:
 
 
 class _Exact(_Prior, gpytorch.models.ExactGP):
-    def __init__(self, X, y):
+    def __init__(self, X, y, kernels=gpytorch.kernels):
         super().__init__(X, y, gpytorch.likelihoods.GaussianLikelihood())
-        self.mean, self.kernel = gpytorch.means.ConstantMean(), _matern(X.shape[1])
+        self.mean, self.kernel = gpytorch.means.ConstantMean(), _matern(X.shape[1], (), kernels)
 
 
 class _Variational(_Prior, gpytorch.models.ApproximateGP):
-    def __init__(self, features, X):
-        points = _k_means(features(X), 256)
-        super().__init__(_strategy(self, points))
+    def __init__(self, features, X, centers=256, natural=False):
+        points = _k_means(features(X), centers)
+        super().__init__(_strategy(self, points, natural=natural))
         self.features = features
         self.mean, self.kernel = gpytorch.means.ConstantMean(), _matern(points.shape[1])
 
@@ -121,27 +146,31 @@ class _Deep(gpytorch.models.deep_gps.DeepGP):
         return self.last(self.inner(X))
 
 
-def _train(model, X, y, seconds):
-    """Adam with a cosine decay over the time allowed.
+def _train(model, X, y, seconds, binary=False, natural=False):
+    """Adam, and if asked natural gradients, with a cosine decay over the time allowed.
 
     Noise, lengthscales and output scales get ten times the rate, without which they underfit.
     """
-    X, y = _tensor(X), _tensor(y)
-    likelihood = gpytorch.likelihoods.GaussianLikelihood()
+    X, y, kinds = _tensor(X), _tensor(y), gpytorch.likelihoods
+    likelihood = kinds.BernoulliLikelihood() if binary else kinds.GaussianLikelihood()
     bound = gpytorch.mlls.VariationalELBO(likelihood, model, len(X)).to(DEVICE)
-    groups = [
-        {"params": [p for name, p in bound.named_parameters() if ("raw_" in name) == is_scale]}
-        for is_scale in (False, True)
+    named = [(name, p) for name, p in bound.named_parameters() if "natural_" not in name]
+    optimizers = [
+        (torch.optim.Adam([p for name, p in named if ("raw_" in name) == is_scale]), rate)
+        for is_scale, rate in ((False, RATE), (True, 10 * RATE))
     ]
-    optimizer = torch.optim.Adam(groups)
+    if natural:
+        optimizers.append(
+            (gpytorch.optim.NGD(model.variational_parameters(), len(X)), NATURAL_RATE)
+        )
     start = time.perf_counter()
     while (elapsed := (time.perf_counter() - start) / seconds) < 1:
-        for group, factor in zip(optimizer.param_groups, (1, 10), strict=True):
-            group["lr"] = factor * RATE * (1 + math.cos(math.pi * elapsed)) / 2
         rows = torch.randperm(len(X), device=DEVICE)[:BATCH_SIZE]
-        optimizer.zero_grad()
+        bound.zero_grad()
         (-bound(model(X[rows]), y[rows]).mean()).backward()
-        optimizer.step()
+        for optimizer, rate in optimizers:
+            optimizer.param_groups[0]["lr"] = rate * (1 + math.cos(math.pi * elapsed)) / 2
+            optimizer.step()
     return _predictor(model, likelihood, torch.float32)
 
 

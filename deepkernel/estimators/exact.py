@@ -40,7 +40,7 @@ def choose_scaler(X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"]) -> S
     def likelier(usual: Scaler, other: Scaler, lengthscales: tuple[float, ...] = (2,)) -> Scaler:
         evidence = [
             max(
-                _evidence(_masked(_prior(X.shape[1], lengthscale)), *_padded(inputs, y[rows]))
+                _evidence(_prior(X.shape[1], lengthscale), *_padded(inputs, y[rows]))
                 for lengthscale in lengthscales
             )
             for inputs in (training_inputs(scaler, X[rows], y.dtype) for scaler in (usual, other))
@@ -90,45 +90,26 @@ def tuned_process(
     rows = rng.permutation(len(X))[:_TUNING_ROWS]
     objective = _NegativeLogPosterior(jnp.asarray(isotropic))
     options = {"optimizer": _OPTIMIZER, "steps": _STEPS, "progress": False, "key": key}
-    start, data = _masked(_prior(X.shape[1])), _padded(X[rows], y[rows])
-    tuned = fit(start, *data, objective=objective, **options).model
-    return eqx.tree_at(lambda process: process.kernel, tuned, tuned.kernel.kernel)
+    *data, extras = _padded(X[rows], y[rows])
+    return fit(_prior(X.shape[1]), *data, extras=extras, objective=objective, **options).model
 
 
 def exact_layer(process: gp.GaussianProcess, X: np.ndarray, y: np.ndarray) -> KernelLayer:
     """The posterior mean. The centers that fill it up to its size class have no weight."""
-    algebra, (marked, y) = algebras.Diagonal(y.shape[1]), _padded(X, y)
+    algebra, (X, y, extras) = algebras.Diagonal(y.shape[1]), _padded(X, y)
     kernel = kernels.Separable(process.kernel, algebra=algebra)
-    weights = _masked(process).condition(marked, y).coefficients
-    return KernelLayer(kernel, algebra, weights, jax.device_put(marked[:, :-1]))
+    weights = process.condition(X, y, **extras).coefficients
+    return KernelLayer(kernel, algebra, weights, jax.device_put(X))
 
 
-def _padded(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Filled up to a size class, with a last input that is 1 in the real rows and 0 in the rest."""
-    padding = (0, size_class(len(X), per_doubling=4) - len(X)), (0, 0)
-    marks = np.pad(np.ones((len(X), 1), X.dtype), padding)
-    return np.hstack([np.pad(X, padding, "wrap"), marks]), np.pad(y, padding)
+def _padded(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """Filled up to a coarse size class with rows that are not observed."""
+    places = np.arange(size_class(len(X), per_doubling=4))
+    return X[places % len(X)], y[places % len(X)], {"observed": places < len(X)}
 
 
-class _Masked(kernels.GramKernel):
-    """`kernel` between real rows, and zero for the rest."""
-
-    kernel: kernels.Kernel
-
-    def _gram(self, X: Array, Z: Array | None) -> Array:
-        gram = self.kernel._gram(X[:, :-1], None if Z is None else Z[:, :-1])
-        return gram * jnp.outer(X[:, -1], (X if Z is None else Z)[:, -1])
-
-
-def _masked(process: gp.GaussianProcess) -> gp.GaussianProcess:
-    return eqx.tree_at(lambda process: process.kernel, process, _Masked(process.kernel))
-
-
-def _evidence(process: gp.GaussianProcess, marked: Any, y: Any) -> Array:
-    """The likelihood of the real rows. Each other one is a zero that the noise alone explains."""
-    others = (marked[:, -1] == 0).sum() * y.shape[1]
-    likelihood = process.log_marginal_likelihood(marked, y)
-    return likelihood + others * jnp.log(2 * jnp.pi * process.noise_variance) / 2
+def _evidence(process: gp.GaussianProcess, X: Any, y: Any, extras: dict[str, Any]) -> Array:
+    return process.log_marginal_likelihood(X, y, **extras)
 
 
 def _prior(inputs: int, lengthscale: float = 2) -> gp.GaussianProcess:
@@ -140,8 +121,8 @@ class _NegativeLogPosterior(eqx.Module):
     isotropic: Bool[Array, ""]  # an array, so that both kinds share a compilation
 
     def __call__(self, model: gp.GaussianProcess, batch: Any, *, key: Any = None) -> Array:
-        logs = jnp.log(model.kernel.kernel.lengthscale)
+        logs = jnp.log(model.kernel.lengthscale)
         logs = jnp.where(self.isotropic, logs.mean(), logs)  # equal slopes keep them equal
-        model = replace(model, lambda model: model.kernel.kernel.lengthscale, jnp.exp(logs))
+        model = replace(model, lambda model: model.kernel.lengthscale, jnp.exp(logs))
         prior = _SPREAD_PRIOR * ((logs - logs.mean()) ** 2).sum() / 2
-        return (prior - _evidence(model, *batch) / batch[1].shape[1]) / batch[0][:, -1].sum()
+        return (prior - _evidence(model, *batch) / batch[1].shape[1]) / batch[2]["observed"].sum()

@@ -16,7 +16,7 @@ from ..kernels.base import Kernel, require_scalar_kernel
 from ..linalg.float64 import rounded
 from ..linalg.memory import GRADIENT_COPIES, SOLVE_COPIES, require_memory
 from ..parameters import compiled
-from ..rkhm.closed_form import ClosedFormModel
+from ..rkhm.closed_form import ClosedFormModel, unweighted
 from ..rkhm.expansion import Expansion, Precise
 from . import objectives
 from .precision import float32_resolves, recomputed, solved
@@ -114,7 +114,7 @@ class GaussianProcessClassifier(ClosedFormModel):
         return float32_resolves(_LEAST_NOISE, self.kernel, X)
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
-        posterior = self.condition(*training())
+        posterior = self.condition(*unweighted(training()))
         return lambda X: jnp.log(posterior.predict_proba(X))  # a metric takes logits
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Inexact
 
 from .. import linalg
 from ..parameters import Extensible, InUnits, frozen, unconstrained, value_of
-from ..protocol import as_model
+from ..protocol import as_model, as_module
 
 
 class ConstantMean(Extensible):
@@ -64,6 +64,12 @@ class LinearMean(Extensible):
             raise ValueError(f"LinearMean has {len(weights)} weights, for {jnp.size(x)} inputs.")
         slope = linalg.einsum("i,i...->...", jnp.ravel(x) - self.origin, weights)
         return jnp.add(*jnp.broadcast_arrays(slope, self.bias))
+
+
+def checked_mean(mean: Any) -> Any:
+    if mean is not None and (isinstance(mean, type) or not callable(mean)):
+        raise TypeError(f"mean must be a function, such as gp.ConstantMean(); got {mean!r:.80}.")
+    return None if mean is None else as_module(mean)
 
 
 def with_mean(values: Inexact[Array, "n ..."], mean: Any, X: Array) -> Inexact[Array, "n ..."]:

@@ -12,6 +12,7 @@ from ..kernels import random_features
 from ..kernels.base import require_scalar_kernel
 from ..rkhm import Expansion
 from ..rkhm.expansion import Precise
+from .independent import shared_kernel
 from .means import with_mean
 
 
@@ -49,15 +50,24 @@ def drawn_path(posterior: Any, key: PRNGKeyArray, count: int) -> Path:
     def normals(key: PRNGKeyArray, rows: int) -> Array:
         return random_features.normals(key, rows, *coefficients.shape[1:]).astype(Z.dtype)
 
-    update = Expansion(posterior.kernel, Z, coefficients)
+    def in_span(prior: Array, noise: Array, system: Any, basis: Any) -> Array:
+        """The prior's part in the centers' span gives way to a draw of that span's weights."""
+        weights = system._solve(system._colored(noise))
+        spanned = linalg.solve_upper(basis.factor, linalg.solve_lower(basis.factor, prior))
+        return basis.coefficients(weights) - spanned
+
+    update = Expansion(shared_kernel(posterior.kernel), Z, coefficients)
     path = Path(update, posterior._mean, feature_key, normals(weight_key, count) / count**0.5)
     prior, noise = path._prior(Z), jnp.sqrt(posterior._noise) * normals(noise_key, len(Z))
-    if (basis := posterior._basis) is None:
-        change = -system.solve(prior + noise)
+    form = posterior.kernel._between(Z[:1])
+    prior, noise = (x.reshape(len(Z), form.shape[2], -1) for x in (prior, noise))
+    if posterior._basis is None:
+        scales = 1 if posterior._scales is None else posterior._scales[..., None]
+        change = -scales * system._solve(scales * prior + noise)
     else:
-        # The prior's part in the centers' span gives way to a draw of that span's weights.
-        weights = system._solve(system._colored(noise.reshape(len(Z), 1, -1)))
-        spanned = linalg.solve_upper(basis.factor, linalg.solve_lower(basis.factor, prior))
-        change = basis.coefficients(weights).reshape(prior.shape) - spanned
-    update = dataclasses.replace(update, _coefficients=coefficients + change)
-    return dataclasses.replace(path, _update=update)
+        parts = form.basis.split(noise), system.pieces, posterior._basis
+        change = form.basis.mapped(in_span, prior, *parts)
+    coefficients = coefficients + change.reshape(coefficients.shape)
+    return dataclasses.replace(
+        path, _update=dataclasses.replace(update, _coefficients=coefficients)
+    )

@@ -7,16 +7,20 @@ from functools import partial
 from typing import Any, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Inexact, PRNGKeyArray
 
 from .. import checks, chunks, figures, linalg, losses
 from ..kernels import Kernel
 from ..kernels.precision import precisely
-from ..linalg.float64 import rounded
+from ..linalg.float64 import is_widened, rounded
 from ..linalg.memory import SOLVE_COPIES, require_memory
 from ..rkhm import Expansion, Measure
+from ..rkhm.expansion import for_users
 from .draws import gaussian_draws
+from .independent import shared_kernel
 from .means import with_mean
 from .paths import Path, drawn_path
 from .precision import own_blocks, recomputed
@@ -63,11 +67,34 @@ class Posterior(Expansion):
     _basis: Any = None
     _moment: Any = None
     _mean: Any = None  # the prior's
+    _scales: Any = None  # of the exact form's rows, which give each of them the noise `_noise`
+    _own_noise: Any = None  # the model's, if that is another
+    _count: Any = None  # of the centers, if the rest only fill them up to a size
+    _solver: Any = None
+    _convergence: Any = None
+
+    centers = property(lambda self: self._unpadded(self._centers))
+    coefficients = property(lambda self: self._unpadded(self._coefficients))
 
     @property
-    def noise_variance(self) -> Float[Array, ""]:
+    def noise_variance(self) -> Float[Array, "..."]:
         """The model's noise variance, or `n·ridge`."""
-        return rounded(self._noise)
+        return rounded(self._new_noise)
+
+    @property
+    def convergence(self) -> Any:
+        """How far an iterative solver got, or None for a factor."""
+        return jax.tree.map(rounded, self._convergence)
+
+    @property
+    def _new_noise(self) -> Array:
+        return self._noise if self._own_noise is None else self._own_noise
+
+    def _unpadded(self, array: Any) -> Any:
+        if self._count is None or checks.is_traced((array, self._count)):
+            return for_users(array)
+        rows = np.asarray(array).take(np.arange(np.max(self._count)), np.ndim(self._count))
+        return rows if is_widened(array) else jax.device_put(rows)  # JAX would compile the cut
 
     @property
     def _function(self) -> Expansion:
@@ -106,7 +133,7 @@ class Posterior(Expansion):
         """
         checks.require_key(key)
         if (
-            not isinstance(self.kernel, Kernel)
+            not isinstance(shared_kernel(self.kernel), Kernel)
             or jnp.iscomplexobj(self._coefficients)
             or jnp.iscomplexobj(self._centers)
         ):
@@ -117,7 +144,10 @@ class Posterior(Expansion):
     def integrate(self, measure: Measure) -> tuple[Array, Array]:
         """The mean and variance of `∫ f dν`, for a scalar kernel."""
         if not isinstance(self.kernel, Kernel):
-            raise ValueError("Quadrature needs a scalar kernel. Several outputs can share one.")
+            raise ValueError(
+                "Quadrature needs a scalar kernel. Several outputs can share one, if they also "
+                "share their noise and their missing rows."
+            )
         if self._mean is not None:
             raise ValueError(
                 "Quadrature needs a prior mean of zero. Subtract yours from the targets."
@@ -148,6 +178,9 @@ class Posterior(Expansion):
     def _points(self, X: Any) -> Array:
         return checks.require_sample_shape(checks.with_all_digits(X, "X"), self._centers.shape[1:])
 
+    def _cross(self, X: Array) -> linalg.Gram:
+        return self.kernel._between(X, self._centers).scaled(None, self._scales)
+
     def _remaining(self, prior: Inexact[Array, "t B B"], cross: linalg.Gram) -> Array:
         """The posterior covariance of `t` groups of functionals, each with its `prior` block.
 
@@ -170,7 +203,7 @@ class Posterior(Expansion):
 
     def _completed(self) -> Self:
         """With the factorization, which files leave out."""
-        return recomputed(self, "_system", _system, batch_axes=self._noise.ndim)
+        return recomputed(self, "_system", factored, batch_axes=self._noise.ndim)
 
 
 class _AboutAMean(Expansion):
@@ -184,8 +217,11 @@ def rows_for_moments(kernel: Any, centers: Array) -> int:
     return max(1, linalg.tile_rows(len(centers), for_moments=True) // kernel._pair_cost(centers))
 
 
-def _system(posterior: Posterior) -> linalg.System:
-    gram = posterior.kernel._between(posterior._centers)
+def factored(posterior: Posterior) -> linalg.System:
+    kernel, centers, scales = posterior.kernel, posterior._centers, posterior._scales
+    if (solver := posterior._solver) is not None:
+        return solver._system(kernel, centers, posterior._noise, scales, solver.tolerance)
+    gram = kernel._between(centers).scaled(scales, scales)
     require_memory(gram.factor_rows, posterior._noise.dtype, SOLVE_COPIES, "Use a larger device.")
     if posterior._moment is None:
         return gram._factor(posterior._noise)
@@ -199,14 +235,14 @@ def _system(posterior: Posterior) -> linalg.System:
 def _variance(posterior: Posterior, include_noise: bool, X: Array) -> Array:
     rows = rows_for_moments(posterior.kernel, posterior._centers)
     variance = jnp.maximum(linalg.map_tiles(partial(_diagonal, posterior), rows, X), 0)
-    variance += include_noise * posterior._noise
     shape = posterior._coefficients.shape[1:]
     columns = math.prod(shape) // variance.shape[1]
-    return jnp.repeat(variance, columns, axis=1).reshape(len(X), *shape)
+    noise = include_noise * posterior._new_noise.reshape(1, -1)
+    return (jnp.repeat(variance, columns, axis=1) + noise).reshape(len(X), *shape)
 
 
 def _diagonal(posterior: Posterior, X: Array) -> Float[Array, "t d"]:
-    cross = posterior.kernel._between(X, posterior._centers)
+    cross = posterior._cross(X)
     priors = own_blocks(posterior.kernel, X, lambda gram: gram.dense())
     return cross.basis.diagonal(posterior._by_block(Posterior._remaining, priors, cross))
 
@@ -223,13 +259,18 @@ def _joint(posterior: Posterior, X: Array, include_noise: bool) -> linalg.Gram:
     def remaining(posterior: Posterior, prior: linalg.Gram, cross: linalg.Gram) -> linalg.Gram:
         require_memory(len(X) * prior.shape[2], X.dtype, SOLVE_COPIES, _IN_CHUNKS)
         covariance = posterior._remaining(prior.dense()[None], cross)[0]
-        lift = include_noise * posterior._noise - jnp.minimum(jnp.diagonal(covariance).real, 0)
+        lift = -jnp.minimum(jnp.diagonal(covariance).real, 0)
         covariance = (covariance + linalg.adjoint(covariance)) / 2 + jnp.diag(lift)
         return linalg.Dense(covariance, prior.shape[2])
 
-    prior, cross = posterior.kernel._between(X), posterior.kernel._between(X, posterior._centers)
+    prior = posterior.kernel._between(X)
     require_memory(prior.factor_rows, X.dtype, SOLVE_COPIES, _IN_CHUNKS)
-    return prior.of_pieces(posterior._by_block(remaining, prior.pieces, cross))
+    joint = prior.of_pieces(posterior._by_block(remaining, prior.pieces, posterior._cross(X)))
+    if not include_noise:
+        return joint
+    identity = joint.blockwise(lambda x: jnp.eye(len(x), dtype=x.dtype), at_once=True)
+    noise = identity.scaled(posterior._new_noise.reshape(1, -1), None)
+    return joint.blockwise(jnp.add, noise, at_once=True)
 
 
 def _draws(
@@ -247,7 +288,7 @@ def _draws(
 def _integral(posterior: Posterior, measure: Measure) -> tuple[Array, Array]:
     kernel, centers = posterior.kernel, posterior._centers
     cross = linalg.Dense(measure.kernel_mean(kernel, centers).conj()[None])
-    mean = cross.apply(posterior._coefficients)[0]
+    mean, cross = cross.apply(posterior._coefficients)[0], cross.scaled(None, posterior._scales)
     prior = measure.kernel_integral(kernel, centers).reshape(1, 1, 1)
     variance = posterior._remaining(prior, cross).real.reshape(())
     return mean, jnp.full(mean.shape, jnp.maximum(variance, 0))

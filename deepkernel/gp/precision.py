@@ -16,7 +16,13 @@ from ..checks import NumericalError, on_host, paired_samples, with_all_digits
 from ..kernels.precision import TIED_TO_FLOAT32, can_widen
 from ..linalg.bases import WHOLE
 from ..linalg.derivatives import without_derivative
-from ..linalg.float64 import compiled_in_float64, in_float64, in_float64_unless, is_widened
+from ..linalg.float64 import (
+    compiled_in_float64,
+    in_float64,
+    in_float64_unless,
+    is_widened,
+    narrowed,
+)
 from ..linalg.jitter import jitter
 from ..parameters import compiled
 from ..programs import Program
@@ -35,26 +41,26 @@ _CANNOT_WIDEN = (
 
 
 def solved(
-    function: Callable[[Any, Array, Array], Any], model: Any, X: Any, y: Any, *, result: str
+    function: Callable[..., Any], model: Any, X: Any, y: Any, *more: Any, result: str
 ) -> Any:
-    """`function(model, X, y)`, in float32 if `model._float32_suffices` and otherwise in float64.
+    """`function(model, X, y, *more)`, in float32 if `model._float32_suffices`, else in float64.
 
     A `result` that is a `"model"` keeps the digits that it was computed with. Under `jit` only a
     `"number"` can be computed either way, and anything else takes float64.
     """
     data = paired_samples(X, y)
-    suffices: Any = False if jax.enable_x64.value else _float32_suffices(model, data[0])
+    suffices: Any = False if jax.enable_x64.value else _float32_suffices(model, data[0], *more)
     known = on_host(suffices)
     if known:
-        return compiled(function, model, *data)
+        return compiled(function, model, *data, *more)
     if not can_widen((model.kernel, model._prior_mean), data[0]):
         if known is not None:
             raise NumericalError(_CANNOT_WIDEN)
-        return compiled(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan))
+        return compiled(function, model, data[0], data[1] * jnp.where(suffices, 1, jnp.nan), *more)
     data = with_all_digits(X, "X"), with_all_digits(y, "y")
     if known is None and result == "number" and len(data[0]) > _SMALL:
-        return _in_either(suffices, function, model, *data)
-    return compiled_in_float64(function, model, *data, rounded=result != "model")
+        return _in_either(suffices, function, model, *data, *more)
+    return compiled_in_float64(function, model, *data, *more, rounded=result != "model")
 
 
 @Program
@@ -66,9 +72,9 @@ def _in_either(suffices: Array, function: Callable[..., Array], *arguments: Any)
 
 
 @Program
-def _float32_suffices(model: Any, X: Array) -> Bool[Array, ""]:
-    model, X = without_derivative((model, X))
-    return model._float32_suffices(X)
+def _float32_suffices(model: Any, *data: Any) -> Bool[Array, ""]:
+    model, data = without_derivative((model, data))
+    return model._float32_suffices(*data)
 
 
 def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = None) -> Any:
@@ -91,6 +97,12 @@ def float32_resolves(noise: Any, kernel: Any, X: Array, centers: Array | None = 
     at_a_center = noise * len(centers) / len(X)
     least_variance = jnp.minimum(size * unexplained + noise / len(X), at_a_center)
     return (noise >= _FLOAT32_MARGIN * jnp.maximum(error, blur)) & (least_variance >= 30 * blur)
+
+
+def float32_error(kernel: Any, X: Array) -> Float[Array, ""]:
+    """The norm of the errors of a Gram matrix in float32, for arguments of any precision."""
+    kernel, X = narrowed((kernel, X))
+    return jnp.maximum(_expected_error(kernel, X, None, np.float32), _measured_error(kernel, X, X))
 
 
 def _measured_error(kernel: Any, X: Array, Z: Array) -> Array | float:
@@ -131,14 +143,18 @@ def variances(kernel: Any, X: Array) -> Float[Array, "n block"]:
     return jnp.diagonal(forms, axis1=1, axis2=2).real
 
 
-def own_blocks(kernel: Any, X: Array, function: Callable[[linalg.Gram], Array]) -> Any:
+def own_blocks(
+    kernel: Any, X: Array, function: Callable[[linalg.Gram], Array], scales: Any = None
+) -> Any:
     """`function` of each sample's operator with itself: for each block, an array of samples."""
     basis = kernel._between(X[:1]).basis
 
-    def own(x: Array) -> Any:
-        return basis.each(function, kernel._between(x[None]).pieces, at_once=True)
+    def own(x: Array, scales: Any) -> Any:
+        scales = None if scales is None else scales[None]
+        gram = kernel._between(x[None]).scaled(scales, scales)
+        return basis.each(function, gram.pieces, at_once=True)
 
-    return jax.vmap(own, out_axes=0 if basis is WHOLE else 1)(X)
+    return jax.vmap(own, out_axes=0 if basis is WHOLE else 1)(X, scales)
 
 
 def center_system(gram: Array, scale: Any = None) -> Any:
@@ -147,9 +163,10 @@ def center_system(gram: Array, scale: Any = None) -> Any:
     return linalg.Dense(gram)._factor(wanted=wanted, scale=scale)
 
 
-def is_negligible(variance: Array, values: Array) -> Bool[Array, ""]:
+def is_negligible(variance: Array, values: Array, where: Any = None) -> Bool[Array, ""]:
     """Beside how much `values` vary. Constant ones have only their size to compare with."""
-    spread, size = jnp.var(values, axis=0).mean(), linalg.squared_modulus(values).mean()
+    spread = jnp.nanmean(jnp.var(values, axis=0, where=where))
+    size = linalg.squared_modulus(values).mean(where=where)
     is_constant = spread <= jnp.finfo(spread.dtype).eps * size
     return variance <= _NEGLIGIBLE * jnp.where(is_constant, jnp.where(size > 0, size, 1), spread)
 

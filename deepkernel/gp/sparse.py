@@ -7,17 +7,16 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import paramax
 from jaxtyping import Array, Float, Inexact
 
 from .. import linalg
 from ..linalg import adjoint, einsum, matmul
 from ..linalg.bases import WHOLE
 from ..linalg.basics import eigenpairs
-from ..linalg.derivatives import custom_jvp
+from ..linalg.derivatives import custom_jvp, without_derivative
 from ..linalg.memory import require_memory
 from ..linalg.systems import solve_blocks
-from .inference import Inference
+from .inference import Inference, Problem
 from .posterior import CenterBasis, Posterior, rows_for_moments
 from .precision import center_system, own_blocks
 
@@ -36,71 +35,84 @@ class Sparse(Inference):
     basis: Any = eqx.field(static=True)  # of the outputs. Each of its blocks is fitted on its own.
     fits: Any
 
-    def __init__(
-        self, kernel: Any, X: Array, y: Array, noise: Array, copies: int, Z: Array
-    ) -> None:
-        super().__init__(kernel, X, y, gram := kernel._between(Z))
+    def __init__(self, problem: Problem, copies: int, Z: Array) -> None:
+        super().__init__(problem)
+        kernel, X, _, noise, _ = problem
+        gram = kernel._between(Z)
         require_memory(gram.factor_rows, X.dtype, copies, "Use fewer centers.")
         self.centers, self.basis = Z, (basis := gram.basis)
         rows = max(_PILOT_ROWS // kernel._pair_cost(X), min(_PILOT_ROWS, 2 * len(Z)))
         stride, scale = -(-len(X) // rows), None if basis is WHOLE else gram.largest_variance
-        fixed = paramax.unwrap(paramax.non_trainable((kernel, X[::stride], y[::stride], Z, noise)))
-        few = fixed[0]._between(fixed[1], fixed[3]).pieces, self._split(fixed[2])
-        pilots = basis.each(partial(_Pilot.of, fixed[4] / stride, scale), gram.pieces, *few)
+        few = (x[::stride] for x in self._rows)
+        fixed, centers, fixed_noise, *few = without_derivative((kernel, Z, noise, *few))
+        pilot = partial(_Pilot.of, fixed_noise / stride, scale)
+        pilots = basis.each(pilot, gram.pieces, *self._by_block(fixed, centers, *few))
 
-        def moments(X: Array, y: Array) -> Any:
-            own = own_blocks(kernel, X, lambda gram: jnp.trace(gram.stored().matrix).real)
-            cross = kernel._between(X, Z).pieces
-            return basis.each(_Pilot.moments, pilots, cross, own, self._split(y))
+        def moments(X: Array, y: Array, *scales: Array) -> Any:
+            own = own_blocks(kernel, X, lambda gram: jnp.trace(gram.stored().matrix).real, *scales)
+            return basis.each(
+                _Pilot.moments, pilots, *self._by_block(kernel, Z, X, y, *scales), own
+            )
 
-        sums = linalg.sum_tiles(moments, self._tile_rows, X, y)
+        sums = linalg.sum_tiles(moments, self._tile_rows, *self._rows)
         self.fits = basis.each(lambda pilot, sums: pilot.fit(noise, *sums), pilots, sums)
         self.system = gram.system_of(self._each(lambda fit: fit.system))
-        self.weights = self._joined(basis.each(_Fit.coefficients, self.fits))
 
     def posterior(self) -> Posterior:
         sparse = self._each(lambda fit: fit.basis), self._each(lambda fit: fit.moment)
-        noise, system = self.system.noise, self.system
-        return Posterior(self.kernel, self.centers, self.weights, noise, system, *sparse)
+        coefficients = self._joined(self.basis.each(_Fit.coefficients, self.fits))
+        kernel, system = self.problem.kernel, self.system
+        return Posterior(kernel, self.centers, coefficients, system.noise, system, *sparse)
 
-    def leave_one_out_residuals(self) -> Array:
-        def residuals(X: Array, y: Array) -> Array:
-            cross = self.kernel._between(X, self.centers).pieces
-            return self._joined(self.basis.each(_Fit.left_out, self.fits, cross, self._split(y)))
+    def log_marginal_likelihood(self) -> Array:
+        def complexity(fit: _Fit) -> Array:
+            spare = (len(self.problem.X) - len(self.centers)) * fit.gram.shape[2]
+            log_determinant = fit.system.log_determinant() + spare * jnp.log(fit.system.noise)
+            return log_determinant + fit.unexplained * fit.gram.weight / fit.system.noise
 
-        return linalg.map_tiles(residuals, self._tile_rows, self.X, self.y)
+        misfits = self._each(lambda fit: fit.misfit / fit.system.noise)
+        energy = self._columns * self.basis.total(
+            self.basis.each(complexity, self.fits), by_copy=True
+        )
+        energy += self.basis.total(misfits, by_copy=False)
+        return self._log_density(energy, jnp.iscomplexobj(self.posterior()._coefficients))
+
+    def _left_out(self) -> Array:
+        def residuals(*rows: Array) -> Array:
+            parts = self._by_block(self.problem.kernel, self.centers, *rows)
+            return self._joined(self.basis.each(_Fit.left_out, self.fits, *parts))
+
+        return linalg.map_tiles(residuals, self._tile_rows, *self._rows)
 
     def fit_sensitivity(self, added: Array) -> Array:
         squares = self._each(lambda fit: fit.inner(fit.weights, fit.weights))
-        return added * self.basis.total(squares, by_copy=False) / self.y.size
+        return added * self.basis.total(squares, by_copy=False)
 
     def likelihood_sensitivity(self, added: Array) -> Array:
-        return added / self.system.noise * self.y.size
+        return added / self.system.noise * (self._scales**2).sum()
 
-    def _misfit(self) -> Array:
-        misfits = self._each(lambda fit: fit.misfit / fit.system.noise)
-        return self.basis.total(misfits, by_copy=False)
+    @property
+    def _rows(self) -> tuple[Array, ...]:
+        """The samples, the scaled targets, and any scales."""
+        _, X, y, _, scales = self.problem
+        if scales is None:
+            return X, y
+        return X, self._scaled(y), jnp.broadcast_to(scales, (len(X), scales.shape[1]))
 
-    def _complexity(self) -> Array:
-        def complexity(fit: _Fit) -> Array:
-            noise, spare = fit.system.noise, (len(self.X) - len(self.centers)) * fit.gram.shape[2]
-            log_determinant = fit.system.log_determinant() + spare * jnp.log(noise)
-            return log_determinant + fit.unexplained * fit.gram.weight / noise
-
-        return self.basis.total(self.basis.each(complexity, self.fits), by_copy=True)
+    def _by_block(self, kernel: Any, Z: Array, X: Array, y: Array, scales: Any = None) -> Any:
+        cross = kernel._between(X, Z).scaled(scales, None)
+        return cross.pieces, self.basis.split(self._as_columns(y))
 
     @property
     def _tile_rows(self) -> int:
-        return rows_for_moments(self.kernel, self.centers)
+        return rows_for_moments(self.problem.kernel, self.centers)
 
     def _each(self, function: Callable[["_Fit"], Any]) -> Any:
         return self.basis.each(function, self.fits, at_once=True)
 
-    def _split(self, y: Array) -> Any:
-        return self.basis.split(self._as_columns(y))
-
     def _joined(self, pieces: Any) -> Array:
-        return self.basis.join(pieces, self._as_columns(self.y)).reshape(-1, *self.y.shape[1:])
+        y = self.problem.y
+        return self.basis.join(pieces, self._as_columns(y)).reshape(-1, *y.shape[1:])
 
 
 class _Weights(eqx.Module):
@@ -164,7 +176,7 @@ class _Pilot(_Weights):
         size = jnp.diagonal(system.matrix).real.mean()
         return cls(gram, basis, weights, _fixed_axes(system, rotation), size)
 
-    def moments(self, cross: linalg.Gram, own: Float[Array, " n"], y: Array) -> tuple[Array, ...]:
+    def moments(self, cross: linalg.Gram, y: Array, own: Float[Array, " n"]) -> tuple[Array, ...]:
         columns, features, explained = self.features(cross)
         residuals = self.residuals(features, y)
         explained = jax.lax.stop_gradient(jnp.trace(explained, axis1=1, axis2=2).real)

@@ -84,6 +84,13 @@ class AbstractKernel(Extensible):
             is_leaf=is_part,
         )
 
+    @property
+    def _skips_blank_rows(self) -> bool:
+        """Whether `adapted_to` is known to pass over samples of NaN."""
+        names = "adapted_to", "_inputs_of_parts"
+        is_plain = all(getattr(type(self), x) is getattr(AbstractKernel, x) for x in names)
+        return is_plain and all(part._skips_blank_rows for part in self._parts())
+
     def _inputs_of_parts(self, X: Array) -> Array:
         """What the kernels inside this one are evaluated on."""
         return X

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Inexact
 from ..checks import as_samples
 from ..groups import Action
 from ..linalg.basics import scaled
-from ..parameters import Positive, Unset, positive, positive_scalar, replace, value_of
+from ..parameters import Positive, Unset, is_unset, positive, positive_scalar, replace, value_of
 from . import distances
 from .base import GramKernel
 
@@ -63,8 +63,12 @@ class LengthscaleKernel(GramKernel):
         fields = [(f.name.lstrip("_"), getattr(self, f.name)) for f in dataclasses.fields(self)]
         return [(name, x) for name, x in paramax.unwrap(fields) if eqx.is_array(x) and x.size > 1]
 
+    @property
+    def _skips_blank_rows(self) -> bool:
+        return type(self).__module__.startswith("deepkernel.")
+
     def adapted_to(self, X: Array) -> Self:
-        if not isinstance(self._lengthscale, Unset):
+        if not is_unset(self._lengthscale):
             return self
         spaced = jax.lax.stop_gradient(as_samples(X[:: -(-len(X) // _MEDIAN_SAMPLES)], "X"))
         distance = paramax.unwrap(self)._distance(_flat(spaced))

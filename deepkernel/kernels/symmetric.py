@@ -10,7 +10,7 @@ from jaxtyping import Array, Inexact
 
 from .. import linalg
 from ..checks import as_samples, require_type
-from ..parameters import Unset
+from ..parameters import is_unset
 from ..symmetries import Symmetry
 from .base import GramKernel, Kernel, Scaled, require_scalar_kernel
 from .common import AbstractKernel, checked_pair
@@ -29,10 +29,9 @@ class _Symmetric(AbstractKernel):
         self._check_lengthscales(None)
 
     def adapted_to(self, X: Array) -> Self:
-        parts = jax.tree.leaves(self.kernel, is_leaf=lambda node: isinstance(node, Unset))
         symmetry, metric = self.symmetry.adapted_to(X), self._metric
         plain = paramax.unwrap(symmetry)
-        if metric is None and any(isinstance(part, Unset) for part in parts):
+        if metric is None and is_unset(self.kernel):
             metric = plain._metric_for(X)
         features = plain._features(X, paramax.unwrap(metric))
         self._check_lengthscales(features.shape[1:])

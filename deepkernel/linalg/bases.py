@@ -5,6 +5,7 @@ A stack holds the blocks of one size along axis 0.
 
 import abc
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,10 @@ class Basis(abc.ABC):
     def diagonal(self, blocks: Stacks) -> Float[Array, "t d"]:
         """Of `t` Hermitian matrices, from their blocks `(count, t, p, p)`."""
 
+    def scales(self, scales: Float[Array, "#n 1"]) -> Stacks:
+        """Each block's part of these factors on the outputs."""
+        return tuple(jnp.broadcast_to(scales, (len(x), *scales.shape)) for x, *_ in self.layout)
+
     def each(self, function: Callable[..., Any], *pieces: Any, at_once: bool = False) -> Stacks:
         """`function` of each block's entries in `pieces`, which are stacks or None.
 
@@ -108,6 +113,32 @@ class Basis(abc.ABC):
         counts = (pairs * (q if by_copy else 1) for pairs, _, q in self.layout)
         sums = [(x * n.astype(x.dtype)).sum() for x, n in zip(terms, counts, strict=True)]
         return jax.tree.reduce(jnp.add, sums)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinates(Basis):
+    """The outputs' own coordinates, with a block for each column of so many `rows`."""
+
+    shape: tuple[int, ...]
+    rows: int
+
+    @property
+    def layout(self) -> tuple[tuple[np.ndarray, int, int], ...]:
+        return ((np.ones(math.prod(self.shape) // self.rows, int), self.rows, 1),)
+
+    def split(self, values: Array) -> Stacks:
+        return (jnp.moveaxis(values.reshape(len(values), self.rows, -1, values.shape[2]), 2, 0),)
+
+    def join(self, pieces: Stacks, like: Array) -> Array:
+        return jax.lax.collapse(jnp.moveaxis(pieces[0], 0, 2), 1, 3)
+
+    def diagonal(self, blocks: Stacks) -> Array:
+        entries = jnp.diagonal(blocks[0], axis1=2, axis2=3).real
+        return jax.lax.collapse(jnp.moveaxis(entries, 0, 2), 1)
+
+    def scales(self, scales: Array) -> Stacks:
+        scales = jnp.broadcast_to(scales, (len(scales), math.prod(self.shape)))
+        return (self.split(scales[..., None])[0][..., 0],)
 
 
 def after(earlier: Any, arrays: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from .bases import Basis, Stacks
 from .basics import einsum
 from .cholesky import unwhiten
-from .gram import Dense, Gram
+from .gram import Dense, Gram, Scales
 from .jitter import jitter as least_jitter
 from .systems import System
 
@@ -80,6 +80,10 @@ class Blocks(Gram):
         # The transform leaves the largest block's rounding errors in all the others.
         options = {"scale": self.largest_variance} | options
         return self.system_of(self.basis.each(lambda x: x._factor(noise, **options), self.pieces))
+
+    def _scaled(self, rows: Scales, columns: Scales) -> Gram:
+        parts = (None if x is None else self.basis.scales(x) for x in (rows, columns))
+        return self.of_pieces(self.basis.each(Dense._scaled, self.pieces, *parts, at_once=True))
 
     def system_of(self, pieces: Stacks) -> System:
         noise = jnp.concatenate([system.noise for system in pieces]).max(axis=0)

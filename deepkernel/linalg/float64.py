@@ -43,7 +43,7 @@ def in_float64_unless(
     Each branch takes its own gradient. Differentiating the choice instead would make the fast
     branch store, and fill with zeros, all that the other's backward pass needs.
     """
-    narrow, first, _ = _flattened(lambda *values: function(*_cast(values, 32)), arguments)
+    narrow, first, _ = _flattened(lambda *values: function(*narrowed(values)), arguments)
     with jax.enable_x64():
         wide, second, _ = _flattened(_widening(function, True), arguments)
 
@@ -79,6 +79,10 @@ def widened(tree: PyTree) -> PyTree:
     """Its float and complex arrays in 64 bits, on the device."""
     with jax.enable_x64():
         return _cast(tree, 64)
+
+
+def narrowed(tree: PyTree) -> PyTree:
+    return _cast(tree, 32)
 
 
 def rounded(array: Any) -> Any:

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Float, Inexact
 
 from ..checks import nonnegative
 from .bases import WHOLE
@@ -18,6 +18,8 @@ from .basics import adjoint, einsum, large_matmul, matmul
 from .cholesky import unwhiten
 from .jitter import jitter
 from .systems import CholeskySystem, KroneckerSystem, System, as_columns
+
+Scales = Float[Array, "#n #d"] | None
 
 
 class Gram(eqx.Module):
@@ -88,6 +90,14 @@ class Gram(eqx.Module):
         """`R⁻¹ weights`, where `R*R = G + jitter·mean(diag G)·I`."""
         columns = self._columns(weights).reshape(self._size() * self.shape[2], -1)
         return unwhiten(self.dense(), columns, float(jitter)).reshape(np.shape(weights))
+
+    def scaled(self, rows: Scales, columns: Scales) -> "Gram":
+        """With a factor on each row and each column. One for each sample keeps any structure."""
+        return self if rows is None and columns is None else self._scaled(rows, columns)
+
+    def _scaled(self, rows: Scales, columns: Scales) -> "Gram":
+        stored = Dense(self.dense(), self.shape[2], outputs=self.value_shape)
+        return stored._scaled(rows, columns)
 
     def _size(self) -> int:
         if self.shape[0] != self.shape[1]:
@@ -197,6 +207,9 @@ class Dense(Gram):
         limit = headroom * jitter(size, dtype, worst_case=True) * jnp.maximum(own, scale)
         return CholeskySystem.of(self.matrix, self.block, noise, limit)
 
+    def _scaled(self, rows: Scales, columns: Scales) -> Gram:
+        return self.holding(_scaled(self.matrix, rows, columns, self.block))
+
     # What the sparse form asks, so that it can work on the matrix of a Kronecker form alone.
 
     def holding(self, matrix: Array) -> "Dense":
@@ -246,6 +259,14 @@ class Kronecker(Dense):
         least = jitter(len(self.matrix), self.matrix.dtype) * scale
         return KroneckerSystem.of(self.matrix, self.a, jnp.maximum(noise, least))
 
+    def _scaled(self, rows: Scales, columns: Scales) -> Gram:
+        given = [scales for scales in (rows, columns) if scales is not None]
+        if all(scales.shape[1] == 1 for scales in given):
+            return super()._scaled(rows, columns)
+        if all(len(scales) == 1 for scales in given):
+            return dataclasses.replace(self, a=_scaled(self.a, rows, columns, len(self.a)))
+        return Gram._scaled(self, rows, columns)
+
     def split(self) -> tuple[Gram, Array]:
         return Dense(self.matrix), self.a
 
@@ -263,3 +284,11 @@ class Kronecker(Dense):
     @property
     def factor_rows(self) -> int:
         return len(self.matrix)
+
+
+def _scaled(matrix: Array, rows: Scales, columns: Scales, block: int) -> Array:
+    for axis, scales in enumerate((rows, columns)):
+        if scales is not None:
+            factors = jnp.broadcast_to(scales, (matrix.shape[axis] // block, block))
+            matrix = matrix * jnp.expand_dims(factors.ravel(), 1 - axis)
+    return matrix

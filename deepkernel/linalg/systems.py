@@ -211,7 +211,7 @@ class KroneckerSystem(System):
         return jnp.log(spectrum).sum() - second_order / 2
 
     def explained(self, cross: Any, groups: int) -> Array:
-        return cross.mixed(cross.mixed(self._quadratic_forms(cross.columns(groups))))
+        return cross.mixed(adjoint(cross.mixed(self._quadratic_forms(cross.columns(groups)))))
 
     @property
     def _copies(self) -> int:

@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree, Shaped
 
 from .. import devices
+from .basics import matmul
 
 _CACHED = 2**14  # numbers
-_TILE_COLUMNS = 4096
+_TILE_COLUMNS, _SQUARE_TILE = 4096, 880
 _HELD_WHOLE = 2  # tiles; a smaller product is not worth computing twice
 
 
@@ -97,6 +99,30 @@ def tiled_product(
         return sum_tiles(lambda Z, c: product(X, Z, c), columns, centers, c)
 
     return devices.on_each_device(lambda X: map_tiles(rows, tile_rows(cost * columns), X), X)
+
+
+def symmetric_product(
+    matrix: Callable[[Array, Array], Array], X: Array, c: Shaped[Array, "n k"]
+) -> Shaped[Array, "n k"]:
+    """`matrix(X, X) c` for a real symmetric matrix. Each tile also stands for its mirror image."""
+    count = -(-len(X) // devices.by_platform(cpu=_SQUARE_TILE, accelerator=8192))
+    size, rows = 16 * -(-len(X) // (16 * count)), len(X)
+    X = X[np.arange(count * size) % rows].reshape(count, size, *X.shape[1:])
+    c = jnp.pad(c, ((0, count * size - rows), (0, 0))).reshape(count, size, -1)
+
+    @jax.checkpoint
+    def products(X: Array, Z: Array, left: Array, right: Array) -> tuple[Array, Array]:
+        tile = matrix(X, Z)
+        return matmul(tile, right.astype(tile.dtype)), matmul(left.astype(tile.dtype).T, tile).T
+
+    def add(total: Array, pair: Array) -> tuple[Array, None]:
+        i, j = pair
+        upper, lower = products(X[i], X[j], c[i], c[j])
+        return total.at[i].add(upper).at[j].add(jnp.where(i == j, 0, lower)), None
+
+    pairs = jnp.asarray(np.column_stack(np.triu_indices(count)))
+    total = jax.lax.scan(add, jnp.zeros_like(c), pairs)[0]
+    return jax.lax.collapse(total, 0, 2)[:rows]
 
 
 def _in_tiles(size: int, arrays: tuple[Array, ...]) -> tuple[list[Array], list[Array]]:

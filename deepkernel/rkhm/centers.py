@@ -1,6 +1,7 @@
 """Choosing an expansion's centers, and the units that they train in."""
 
 import importlib
+import warnings
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from ..programs import ONCE, Program, size_class
 from ..sampling import round_keys, shuffled_indices, shuffled_on_host
 
 _WORTH_THINNING = 128  # centers
+_SAMPLES_PER_CLUSTER = 16
 _SPANNED = 1e-13  # of the variance
 
 
@@ -34,6 +36,20 @@ def random_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
         return as_inexact(X)[shuffled_indices(key, len(X), count)]
     rows = shuffled_on_host(np.asarray(keys)[None], len(X), np.arange(count)[None])[0]
     return jax.device_put(np.asarray(X)[rows].astype(working_dtype(X.dtype)))
+
+
+def clustered_centers(X: Any, count: int, key: Any) -> Inexact[Array, "m ..."]:
+    """Random centers, moved by k-means so that they cover the samples more evenly."""
+    count = require_count(count, "num_centers")
+    samples = random_centers(X, _SAMPLES_PER_CLUSTER * count, key)
+    if is_traced(samples) or len(samples) <= count or jnp.iscomplexobj(samples):
+        return samples[:count]
+    points = np.asarray(samples, float).reshape(len(samples), -1)
+    points = points - (origin := points.mean(axis=0))
+    k_means = importlib.import_module("scipy.cluster.vq").kmeans2
+    with warnings.catch_warnings(action="ignore"):  # a center without samples stays where it is
+        means = origin + k_means(points, points[:count].copy(), minit="matrix")[0]
+    return jax.device_put(means.reshape(count, *samples.shape[1:]).astype(samples.dtype))
 
 
 def spanning_centers(centers: Array, gram: Gram, least: int) -> tuple[Array, Gram]:
@@ -55,8 +71,8 @@ def spanning_centers(centers: Array, gram: Gram, least: int) -> tuple[Array, Gra
 
 
 @Program
-def as_centers(points: Array, trains: bool = True) -> InUnits:
-    return InUnits(points if trains else frozen(points), unit_of(points))
+def as_centers(points: Array, trains: bool = True, pace: float = 1.0) -> InUnits:
+    return InUnits(points if trains else frozen(points), pace * unit_of(points))
 
 
 def unit_of(X: Inexact[Array, "n ..."]) -> Float[Array, ""]:

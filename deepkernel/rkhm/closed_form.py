@@ -1,9 +1,11 @@
-"""What the closed-form models share: `from_data`, then `fit` for the kernel, then `condition`."""
+"""What models of one kernel share: `from_data`, then `fit`, and in closed form `condition`."""
 
 import abc
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, Protocol, Self, runtime_checkable
 
+import jax
+import numpy as np
 import paramax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -11,17 +13,17 @@ from .. import losses
 from ..checks import as_samples, checked_samples, on_host
 from ..kernels.common import AbstractKernel, checked_kernel
 from ..parameters import InUnits, is_fixed, value_of
-from ..programs import Program
+from ..programs import Program, size_class
 from ..protocol import Model
 from .centers import as_centers, random_centers
 
+_MOST_PADDED = 256  # samples, all of which a lengthscale's median still takes
 
-class ClosedFormModel(Model):
-    """A kernel and its settings. It holds no data: `condition` takes that."""
+
+class KernelModel(Model):
+    """A model that is built on one kernel."""
 
     kernel: Any
-    conditions_on_data: ClassVar[bool] = True
-    default_metric: ClassVar[Any] = staticmethod(losses.mse)
 
     @classmethod
     def from_data(cls, X: Any, kernel: Any, **options: Any) -> Self:
@@ -33,8 +35,27 @@ class ClosedFormModel(Model):
             for name, x in options.items()
             if isinstance(x, Adaptable) and not isinstance(x, type)
         }
+        if known is not None and len(X) <= _MOST_PADDED and kernel._skips_blank_rows and not parts:
+            blanks = np.full((size_class(len(X)) - len(X), *X.shape[1:]), np.nan, X.dtype)
+            X = jax.device_put(np.concatenate([known, blanks]))  # a few more compile nothing
         kernel, parts = Program(_adapted)(kernel, parts, X)
         return cls(kernel, **options | parts)
+
+    @property
+    def _prior_mean(self) -> Any:
+        return None
+
+    @staticmethod
+    def _typical(X: Any) -> Any:
+        """The samples that set the kernel up."""
+        return X
+
+
+class ClosedFormModel(KernelModel):
+    """A kernel and its settings. It holds no data: `condition` takes that."""
+
+    conditions_on_data: ClassVar[bool] = True
+    default_metric: ClassVar[Any] = staticmethod(losses.mse)
 
     @abc.abstractmethod
     def condition(self, X: Any, y: Any, /) -> Any: ...
@@ -52,34 +73,30 @@ class ClosedFormModel(Model):
             "transfer.negative_vamp_score."
         )
 
-    @property
-    def _prior_mean(self) -> Any:
-        return None
-
-    @staticmethod
-    def _typical(X: Any) -> Any:
-        """The samples that set the kernel up."""
-        return X
-
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
-        return self.condition(*training()).predict
+        X, y, keywords = self._as_arguments(training())
+        return self.condition(X, y, **keywords).predict
+
+    def _as_arguments(self, batch: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """A batch as what `condition` takes."""
+        return *unweighted(batch), {}
 
     def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
         """The model for a training step, and a penalty that keeps it where it can be computed."""
         return self, 0
 
 
-class OnCenters(ClosedFormModel):
-    """One that is exact, or with centers keeps to their span."""
+class OnCenters(KernelModel):
+    """One that may keep to the span of some centers."""
 
     _centers: InUnits | None
     centers = value_of("_centers")
 
-    def __init__(self, kernel: Any, centers: Any) -> None:
+    def __init__(self, kernel: Any, centers: Any, pace: float = 1.0) -> None:
         self.kernel, self._centers = checked_kernel(kernel), None
         if centers is not None:
             points = as_samples(paramax.unwrap(centers), "centers")
-            self._centers = as_centers(points, trains=not is_fixed(centers))
+            self._centers = as_centers(points, not is_fixed(centers), pace)
 
     @classmethod
     def from_data(
@@ -105,7 +122,7 @@ class OnCenters(ClosedFormModel):
 
 def unweighted(batch: Any) -> Any:
     if len(batch) > 2:
-        raise ValueError("A closed-form model takes no weights or extras. Leave them out.")
+        raise ValueError("This closed-form model takes no weights or extras. Leave them out.")
     return batch
 
 

@@ -20,13 +20,12 @@ from ..checks import (
     is_traced,
     require_count,
 )
-from ..programs import ONCE, Program, size_class
+from ..programs import ONCE, Program
 from ..sampling import round_keys, shuffled_indices, shuffled_on_host
-from .rows import Rows, with_weightless_rows
+from .rows import Rows
 from .streams import equal_batches, joined, repeated
 
 _WINDOW_BYTES = 2**26
-_MOST_PADDED = 8192  # rows; beyond, steps on the padding would cost more than compiling
 
 
 class Whole(eqx.Module):
@@ -35,8 +34,7 @@ class Whole(eqx.Module):
     batch: tuple[Any, ...]
 
     @classmethod
-    def of(cls, rows: Rows, padded: bool = False) -> Self:
-        batch = with_weightless_rows(*rows.take()) if padded else rows.take()
+    def of(cls, batch: tuple[Any, ...]) -> Self:
         return cls(jax.tree.map(lambda x: x if is_traced(x) else jax.device_put(x), batch))
 
     @property
@@ -132,8 +130,8 @@ def rows_per_step(batch_size: int | None, size: int) -> int | None:
 class Feed:
     """`fit`'s data. `rows` are all of it, or the first batch of an iterable.
 
-    `check` raises if the model cannot train on the rows that it is given, so many at a time. A full
-    batch that is `padded` grows to its size class, so that a few rows more compile nothing.
+    `check` raises if the model cannot train on the rows that it is given, so many at a time. `pad`
+    may fill a full batch up to its size class, so that a few rows more compile nothing.
     """
 
     def __init__(
@@ -143,11 +141,12 @@ class Feed:
         batch_size: int | None,
         mesh: Mesh | None,
         check: Callable[[Rows, int], None],
-        padded: bool = False,
+        pad: Callable[[tuple[Any, ...]], tuple[Any, ...]],
         weights: Any = None,
         extras: Any = None,
     ) -> None:
-        self.mesh, self.stream, self._padded = mesh, None, False
+        self.mesh, self.stream = mesh, None
+        self._whole: tuple[Any, ...] = ()
         self._position = 0  # of the stream, in batches
         self._digests = array.array("I", [0])  # of the batches before each step
         if y is None:
@@ -161,9 +160,10 @@ class Feed:
         else:
             self.rows = Rows.weighted(X, y, weights, extras)
             self.batch_size = rows_per_step(batch_size, len(self.rows.X))
-            size = len(self.rows.X)
-            self._padded = padded and size <= _MOST_PADDED and not self.rows.extras
-            check(self.rows, self.batch_size or (size_class(size) if self._padded else size))
+            if (size := self.batch_size) is None:
+                self._whole = pad(self.rows.take())
+                size = len(self._whole[0])
+            check(self.rows, size)
         if devices.by_platform(cpu=True, accelerator=mesh is not None):  # else they are cut there
             self.rows = self.rows.mapped(np.asarray)
         if mesh is not None and (self.batch_size or 0) % mesh.size:
@@ -187,7 +187,7 @@ class Feed:
         step at which it ends.
         """
         if self.batch_size is None:
-            data = devices.replicate(Whole.of(self.rows, self._padded), self.mesh)
+            data = devices.replicate(Whole.of(self._whole), self.mesh)
             return ((data, last) for last in edges[1:])
         if self.stream is None:
             return self._from_arrays(edges, length, key)

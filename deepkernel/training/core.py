@@ -20,13 +20,12 @@ from ..checks import is_traced, require_count, require_key, require_type
 from ..objective import Objective
 from ..parameters import partition
 from ..programs import ONCE, Program
-from ..protocol import Finished
+from ..protocol import Finished, as_model
 from .batches import Batches, Whole, rows_per_step
+from .goal import Goal, History
 from .optimizers import shared
 from .packing import unpacked
 from .rows import Rows
-
-History = dict[str, Array]
 
 
 class State(eqx.Module):
@@ -120,15 +119,18 @@ def run(
     """
     require_type(state, State, "state", "from dk.training.init, or a FitResult's state")
     steps = require_count(steps, "steps")
-    data = Whole.of(Rows.weighted(X, y, sample_weight, extras))
+    data = Whole.of(Rows.weighted(X, y, sample_weight, extras).take())
     batch_size = rows_per_step(batch_size, len(data.X))
-    objective = checked_objective(objective, state.params)
-    return _in_stretches(state, data, objective, shared(optimizer), steps, batch_size)
+    model = state.model
+    if objective is None and batch_size is not None:
+        as_model(model)._check_minibatches()
+    goal = Goal.of(checked_objective(objective, model), model, len(data.X))
+    return _in_stretches(state, data, goal, shared(optimizer), steps, batch_size)
 
 
 @Program
 def _in_stretches(
-    state: State, data: Whole, objective: Any, optimizer: Any, steps: int, batch_size: int | None
+    state: State, data: Whole, goal: Goal, optimizer: Any, steps: int, batch_size: int | None
 ) -> tuple[State, History]:
     """A gradient keeps the state at the start of each stretch, and takes its steps again."""
     length, until = math.isqrt(steps), state.step + steps
@@ -138,7 +140,7 @@ def _in_stretches(
         batches = (
             data if batch_size is None else data.drawn(state.step, length, batch_size, state.key)
         )
-        return _steps(state, batches, objective, optimizer, length, until, jax.checkpoint)
+        return _steps(state, batches, goal, optimizer, length, until, jax.checkpoint)
 
     state, history = jax.lax.scan(stretch, state, length=-(-steps // length))
     return state, jax.tree.map(lambda rows: jax.lax.collapse(rows, 0, 2)[:steps], history)
@@ -157,20 +159,11 @@ def checked_objective(objective: Any, model: Any) -> Callable[..., Any]:
     return objective
 
 
-def evaluate(
-    objective: Callable[..., Any], model: Any, batch: Any, key: PRNGKeyArray | None
-) -> tuple[Array, History]:
-    """The objective's value and terms, whether it returns both or only the value."""
-    result = objective(model, batch, key=key)
-    value, terms = result if isinstance(result, tuple) else (result, {})
-    return value, {"loss": value, **terms, "objective": value}
-
-
 @Program
 def advance(
     state: State,
     data: Batches,
-    objective: Callable[..., Any],
+    goal: Goal,
     optimizer: optax.GradientTransformation,
     steps: int,
     until: Int[Array, ""] | np.ndarray,
@@ -178,19 +171,19 @@ def advance(
 ) -> tuple[State, History]:
     """`steps` steps, idle from step `until` on, so that a short last run compiles nothing new."""
     with devices.tracing_on(mesh):
-        return devices.joined(_steps(state, data, objective, optimizer, steps, until))
+        return devices.joined(_steps(state, data, goal, optimizer, steps, until))
 
 
 def _steps(
     state: State,
     data: Batches,
-    objective: Any,
+    goal: Goal,
     optimizer: Any,
     steps: int,
     until: Any,
     around_each: Callable[[Any], Any] = lambda step: step,
 ) -> tuple[State, History]:
-    step = jax.jit(lambda state, batch: _step(state, batch, objective, optimizer))
+    step = jax.jit(lambda state, batch: _step(state, batch, goal, optimizer))
 
     def idle(state: State, batch: Any) -> tuple[State, History]:
         return state, jax.tree.map(_blank, step.eval_shape(state, batch)[1])
@@ -218,20 +211,22 @@ def _blank(term: jax.ShapeDtypeStruct) -> Array:
 def _step(
     state: State,
     batch: tuple[Array, ...],
-    objective: Callable[..., Any],
+    goal: Goal,
     optimizer: optax.GradientTransformation,
 ) -> tuple[State, History]:
     objective_key = jax.random.fold_in(jax.random.split(state.key)[1], state.step)
 
-    def value_and_terms(params: PyTree) -> tuple[Array, History]:
+    def value_and_rest(params: PyTree) -> tuple[Array, Any]:
+        params = goal.with_owned(params, goal.owned(state.params))  # which then get no gradient
         model = dataclasses.replace(state, params=params).model
-        return evaluate(objective, model, batch, objective_key)
+        return goal(model, batch, state.step, objective_key)
 
-    (value, terms), gradient = jax.value_and_grad(value_and_terms, has_aux=True)(state.params)
+    differentiated = jax.value_and_grad(value_and_rest, has_aux=True)
+    (value, (terms, stepped)), gradient = differentiated(state.params)
     gradient = jax.tree.map(jnp.conj, gradient)  # JAX's is the conjugate of the ascent direction
     at = state.optimizer_state, state.params, value, gradient
-    updates, optimizer_state = update(optimizer, *at, lambda params: value_and_terms(params)[0])
-    params = optax.apply_updates(state.params, updates)
+    updates, optimizer_state = update(optimizer, *at, lambda params: value_and_rest(params)[0])
+    params = goal.with_owned(optax.apply_updates(state.params, updates), stepped)
 
     leaves = jax.tree.leaves((value, params))
     is_finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in leaves]).all()

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import optax
 from .. import devices
 from .batches import Feed
 from .core import State, advance, require_untraced
+from .goal import Goal
 from .optimizers import is_blind_to_shapes, shared
 from .packing import Packed, packed_like, unpacked, unpacking
 
@@ -26,18 +27,18 @@ class Dispatcher:
     def __init__(
         self,
         feed: Feed,
-        objective: Callable[..., Any],
+        goal: Goal,
         optimizer: optax.GradientTransformation,
         check_every: int,
         steps: int,
     ) -> None:
         self.feed, self.check_every = feed, min(check_every, steps)
-        self.objective, self.optimizer = objective, optimizer
+        self.objective, self.optimizer = goal.objective, optimizer
         self.length = feed.steps_per_window(min(check_every, max(steps, _SHORTEST)))
         self._window: Any = None
         self._packs_optimizer = is_blind_to_shapes(optimizer.update)
         optimizer = shared(optimizer) if self._packs_optimizer else unpacking(shared(optimizer))
-        self._rules = devices.replicate((objective, optimizer), feed.mesh)
+        self._rules = devices.replicate((goal, optimizer), feed.mesh)
 
     def outcomes(self, state: State, last: int) -> Iterator[Outcome]:
         """The state and the terms after each dispatch up to step `last`. One ends at each check."""

@@ -23,14 +23,16 @@ from .batches import Feed
 from .checkpoints import Checkpoint
 from .core import checked_objective, init, require_model, require_untraced
 from .dispatch import Dispatcher
+from .goal import Goal
 from .log import Log
-from .optimizers import default_optimizer
+from .optimizers import LEARNING_RATE, default_optimizer
 from .progress import progress_bar
 from .results import FitResult, Progress, TrainingInterrupted
-from .rows import Rows
+from .rows import Rows, with_weightless_rows
 from .validation import EarlyStopping, scorer
 
 _ROWS_FOR_SHAPES = 1024
+_MOST_PADDED = 8192  # rows; beyond, steps on the padding would cost more than compiling
 
 
 def fit(
@@ -93,13 +95,17 @@ def fit(
     require_key(key)
     require_untraced((model, None if y is None else (X, y), key, objective, validation))
     require_untraced((sample_weight, extras))
-    objective = checked_objective(objective, model)
+    is_default, objective = objective is None, checked_objective(objective, model)
     check = functools.partial(_check_rows, model, objective, key)
-    padded = isinstance(objective, Objective) and objective._ignores_weightless_rows
-    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check, padded, sample_weight, extras)
+    pad = functools.partial(_padded, model, objective)
+    feed = Feed(X, y, batch_size, devices.row_mesh(mesh), check, pad, sample_weight, extras)
+    if is_default and feed.batch_size is not None:
+        as_model(model)._check_minibatches()
+    goal = Goal.of(objective, model, len(feed.rows.X) if feed.stream is None else None, steps)
     if conditions_on_data := as_model(model).conditions_on_data:
         _check_conditioning(model, feed, validates=validation is not None)
-    optimizer = default_optimizer(steps) if optimizer is None else optimizer
+    if optimizer is None:
+        optimizer = default_optimizer(steps, as_model(model)._learning_rate or LEARNING_RATE)
     score = None if validation is None else scorer(validation, feed.rows, objective, metric, key)
     start = init(model, optimizer, key=key)
     require_untraced(start)
@@ -108,7 +114,7 @@ def fit(
         log = log.validated(score(model))
         if math.isnan(log.stopping.scores[0]):
             raise NumericalError("The starting model's validation score is NaN. Check the metric.")
-    dispatcher = Dispatcher(feed, objective, optimizer, check_every, steps)
+    dispatcher = Dispatcher(feed, goal, optimizer, check_every, steps)
     file = None
     if checkpoint is not None:
         file = Checkpoint(checkpoint, checkpoint_seconds, log, dispatcher, steps, validation, score)
@@ -179,7 +185,15 @@ def _is_true(answer: Any) -> bool:
     return is_boolean and np.size(answer) == 1 and bool(answer)
 
 
+def _padded(model: Any, objective: Any, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+    if isinstance(objective, Objective) and objective._ignores_weightless_rows:
+        is_worth_it = len(batch) == 2 and len(batch[0]) <= _MOST_PADDED
+        return with_weightless_rows(*batch) if is_worth_it else batch
+    return as_model(model)._padded(batch, objective)
+
+
 def _check_rows(model: Any, objective: Any, key: Any, rows: Rows, per_step: int) -> None:
+    as_model(model)._check_rows(rows.columns)
     if isinstance(objective, Objective):
         X, y, *_ = rows.take(slice(_ROWS_FOR_SHAPES))
         require_keywords(objective.loss, rows.extras, "loss")
@@ -193,5 +207,6 @@ def _check_conditioning(model: Model, feed: Feed, validates: bool) -> None:
     """Refuse wrong shapes, wrong labels and a lack of memory before the first step."""
     if validates and feed.stream is not None:
         raise ValueError("To validate a closed-form model, pass its data as arrays X and y.")
-    seen = feed.rows.take(slice(None if validates else feed.batch_size))[:2]
-    eqx.filter_eval_shape(model._predictor, lambda: map(np.asarray, seen))
+    seen = feed.rows.take(slice(None if validates else feed.batch_size))
+    seen = model._padded(seen, model.default_objective)
+    eqx.filter_eval_shape(model._predictor, lambda: jax.tree.map(np.asarray, seen))

@@ -70,5 +70,5 @@ def _cause(terms: dict[str, np.ndarray], step: int) -> str:
     return (
         f"the {'loss' if failed else 'gradient or the update'} is not finite. Lower the learning "
         "rate, clip the gradients or standardize the data. For a closed-form model, raise a frozen "
-        "noise or ridge."
+        "noise or ridge, or an iterative solver's max_passes."
     )

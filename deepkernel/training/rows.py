@@ -16,6 +16,7 @@ from ..checks import (
     require_paired,
     require_type,
     require_unmasked,
+    without_gaps,
     working_dtype,
 )
 from ..programs import size_class
@@ -39,9 +40,9 @@ class Rows(NamedTuple):
     def checked(cls, X: Any, y: Any, extras: Any = None, *, prefix: str = "") -> "Rows":
         """`extras` are a dict, or the weights."""
         X = as_samples(X, "X") if is_traced(X) else _kept_on_device(X, f"{prefix}X")
-        y = _column(y, f"{prefix}y")
-        require_paired(X, y, prefix)
         given = extras if isinstance(extras, Mapping) else {"weights": extras}
+        y = _column(without_gaps(y, given.get("observed")), f"{prefix}y")
+        require_paired(X, y, prefix)
         extras = {
             name: (_column if name == "weights" else _extra)(x, prefix + name)
             for name, x in given.items()

@@ -14,7 +14,7 @@ from ..losses import aligned_targets, is_built_in
 from ..objective import Objective, require_keywords
 from ..programs import Program
 from ..protocol import as_model
-from .core import evaluate
+from .goal import evaluate
 from .rows import Rows, with_weightless_rows
 
 
@@ -54,7 +54,7 @@ def scorer(
         require_keywords(metric, extras, "validation metric")
 
     def seen() -> tuple[Any, ...]:
-        return training.take()[:2]
+        return training.take()
 
     def score(model: Any) -> float:
         chosen = as_model(model).default_metric if metric is None else metric

@@ -29,7 +29,7 @@ from ..linalg.pencils import Metric, shifted
 from ..parameters import Positive, compiled, positive_scalar, value_of
 from ..rkhm import Expansion
 from ..rkhm.centers import spanning_centers
-from ..rkhm.closed_form import OnCenters, unweighted
+from ..rkhm.closed_form import ClosedFormModel, OnCenters, unweighted
 from . import moments
 from .dynamics import Dynamics, Forecast, checked_pairs
 from .moments import Moments, Span, products, rounding
@@ -54,7 +54,7 @@ def negative_vamp_score(
     return -compiled(_batch_score, model, as_samples(X, "X"), as_samples(Y, "Y"))
 
 
-class TransferOperator(OnCenters):
+class TransferOperator(OnCenters, ClosedFormModel):
     """The operator that advances a dynamical system by one lag, to be estimated from pairs.
 
     Args:
@@ -118,10 +118,11 @@ class TransferOperator(OnCenters):
         return X[np.linspace(0, len(X) - 1, min(len(X), _TYPICAL_ROWS)).astype(int)]
 
     def _predictor(self, training: Callable[[], Any]) -> Callable[[Any], Array]:
-        return lambda X: self._estimated(*training(), strictly=False)[0].predict(X)
+        return lambda X: self._estimated(*unweighted(training()), strictly=False)[0].predict(X)
 
     def _default_score(self, training: Callable[[], Any], batch: Any) -> Any:
-        return -self._estimated(*training(), strictly=False)[0].vamp_score(*unweighted(batch))
+        dynamics = self._estimated(*unweighted(training()), strictly=False)[0]
+        return -dynamics.vamp_score(*unweighted(batch))
 
     def _estimated(self, X: Any, Y: Any, strictly: bool) -> tuple[Dynamics, Bool[Array, " rank"]]:
         found = self._moments(X, Y, both=self.canonical)

@@ -117,7 +117,7 @@ def test_the_exact_layer_and_its_evidence_ignore_their_padding(rng):
     process = dk.gp.GaussianProcess(dk.kernels.Matern52(1.3), 0.2)
     kernel = Matern(1.3, "fixed", nu=2.5)
     expected = GaussianProcessRegressor(kernel, alpha=0.2).fit(X, y)
-    evidence = exact._evidence(exact._masked(process), *exact._padded(X, y))
+    evidence = exact._evidence(process, *exact._padded(X, y))
     assert_close(evidence, expected.log_marginal_likelihood_value_, 1e-5)
     assert_close(exact.exact_layer(process, X, y).apply(new), expected.predict(new), 1e-4)
 

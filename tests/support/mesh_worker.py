@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import deepkernel as dk
-from deepkernel import algebras, devices, kernels, losses, regularizers
+from deepkernel import algebras, devices, gp, kernels, losses, regularizers
 
 
 def train(mesh, checkpoint=None):
@@ -28,6 +28,9 @@ def train(mesh, checkpoint=None):
         dk.fit(model, [(X, y)], batch_size=64, **options),
         dk.fit(model, X, y, **options),  # 203 rows do not split evenly
     ]
+    process = gp.VariationalGP.from_data(X, kernels.RBF(), num_centers=6, num_outputs=1, key=key)
+    options["objective"] = None
+    runs.append(dk.fit(process, X, y, batch_size=64, **options))
     large = np.tile(X, (45, 1))  # enough pairs for tiles on each of four devices
 
     @jax.jit

@@ -5,6 +5,7 @@ what that release's folder lacks.
 """
 
 import contextlib
+import functools
 from pathlib import Path
 
 import jax
@@ -147,6 +148,24 @@ def with_means():
     return first.condition(X, y), second.condition(X, y).draw(key=KEY, num_features=8)
 
 
+def observed():
+    seen, noise = np.arange(48).reshape(12, 4) % 5 > 0, np.arange(1.0, 5.0) / 10
+    solver = gp.ConjugateGradients(key=KEY, rank=4, tolerance=1e-6)
+    return (
+        gp.GaussianProcess(kernels.RBF(), noise).condition(X, X, observed=seen),
+        gp.GaussianProcess(kernels.RBF(), solver=solver).condition(X, X, known_noise=y**2),
+    )
+
+
+def variational():
+    likelihoods = gp.Gaussian(), gp.StudentT(), gp.Bernoulli(), gp.Poisson(), gp.Heteroscedastic()
+    kernel, rng = kernels.RBF(), np.random.default_rng(0)
+    for prior in (dk.priors.Gamma(2, 1), dk.priors.LogNormal()):
+        kernel = kernels.RBF() + dk.with_prior(kernels.RBF(), lambda k: k.variance, prior) * kernel
+    build = functools.partial(gp.VariationalGP, kernel, centers=X[:4])
+    return [perturbed(build(likelihood=x), rng, 0.1) for x in (*likelihoods, gp.Softmax(3))]
+
+
 def correlated(kernel, **options):
     return gp.GaussianProcess(kernel, **options).condition(X, X)
 
@@ -215,6 +234,13 @@ KINDS = {
     "ridge": (lambda: gp.KernelRidge(kernels.RBF()), lambda model: model.leave_one_out_error(X, y)),
     "posterior": (lambda: gp.GaussianProcess(kernels.RBF()).condition(X, y), moments),
     "means": (with_means, lambda parts: [*map(predict, parts)]),
+    "observed": (observed, lambda parts: [*map(moments, parts)]),
+    "variational": (
+        variational,
+        lambda models: np.hstack(
+            [np.ravel(x.predict(NEW) * dk.priors.log_density(x)) for x in models]
+        ),
+    ),
     "sparse_posterior": (lambda: sparse().condition(X, y), moments),
     "correlated_posterior": (
         lambda: gp.GaussianProcess(kernels.Separable(kernels.RBF(), np.eye(2) + 1)).condition(

@@ -12,7 +12,7 @@ import pytest
 from support.reference import assert_close, normal
 
 import deepkernel as dk
-from deepkernel import algebras, kernels, losses, programs, regularizers, training
+from deepkernel import algebras, gp, kernels, losses, programs, regularizers, training
 from deepkernel.estimators import DeepRKHMRegressor
 from deepkernel.training import dispatch
 
@@ -160,3 +160,21 @@ def test_a_kernel_that_tells_one_set_from_two_trains_as_it_predicts(rng):
     X = normal(rng, 12, 3)
     model = dk.DeepRKHM.from_data(X, [dk.LayerSpec(WithNugget(), algebras.Diagonal(1))], key=KEY)
     assert_close(model.forward(X), model.predict(X), 1e-5)
+
+
+@pytest.mark.slow
+def test_fifty_rounds_on_growing_data_compile_in_two(rng):
+    X, rounds = rng.uniform(size=(60, 2)), []
+    y, variance = np.sin(5 * X[:, 0]), jax.jit(lambda posterior: posterior.mean_and_variance(X))
+    for n in range(10, 60):
+        with compiled_programs() as names:
+            model, known = (
+                gp.GaussianProcess.from_data(X[:n], kernels.RBF()),
+                {"known_noise": X[:n, 1]},
+            )
+            model = dk.fit(model, X[:n], y[:n], extras=known, steps=3, key=KEY).model
+            posterior = model.condition(X[:n], y[:n], **known)
+            posterior.mean_and_variance(X[:n]), variance(posterior), posterior.draw(key=KEY)(X)
+            model.log_marginal_likelihood(X[:n], y[:n]), model.leave_one_out_residuals(X[:n], y[:n])
+        rounds += [n] * bool(names)
+    assert set(rounds) <= {10, 33}

@@ -26,6 +26,15 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     if page.name == "dynamics.md":
         for rates in (namespace["rates"], namespace["learned_rates"]):
             assert list(rates) == pytest.approx([4.235, 21.42, 35.74], rel=0.15)
+    if page.name == "gp-variational.md":
+        assert 0.92 < namespace["coverage"] < 0.98
+    if page.name == "tutorial-forecast.md":
+        assert namespace["rmse"] < 1.0
+    if page.name == "tutorial-counts.md":
+        rate = namespace["true_rate"](namespace["grid"])
+        assert ((namespace["low"] < rate) & (rate < namespace["high"])).mean() > 0.85
+    if page.name == "tutorial-optimization.md":
+        assert namespace["y"].max() > -0.397887 - 0.05
     if page.name == "symmetry.md":
         assert namespace["error"] < 0.06  # the deep model's, on the finer grid
 
