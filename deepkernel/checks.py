@@ -247,14 +247,17 @@ def require_labels(labels: np.ndarray, classes: int) -> None:
 
 def without_gaps(values: Any, observed: Any) -> Any:
     """With zero for each NaN or infinity in a row or an entry that is not `observed`."""
-    if observed is None or np.shape(observed) not in (np.shape(values), np.shape(values)[:1]):
+    if observed is None:
+        return values
+    if np.shape(observed) not in (shape := np.shape(values), shape[:1], (*shape[:1], 1)):
         return values
     arrays: Any = jnp if is_traced((values, observed)) else np
     require_unmasked(values, "y")
     values, observed = arrays.asarray(values), arrays.asarray(observed)
     if values.dtype.kind not in "fc":
         return values
-    observed = observed.reshape(observed.shape + (1,) * (values.ndim - observed.ndim))
+    if observed.shape != shape:
+        observed = observed.reshape(-1, *[1] * (values.ndim - 1))
     return arrays.where((observed != 0) | arrays.isfinite(values), values, 0)
 
 

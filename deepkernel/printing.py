@@ -95,7 +95,7 @@ def summary(model: Any) -> Summary:
 def _rows(name: str, node: Any, indent: str, trains: bool) -> Iterator[Row]:
     if _is_parameter(node):
         value, trains = _value(node), trains and _trains(node)
-        text = "" if value is None else _text(value, brief=True)
+        text = "" if value is None else _text(value, brief=True) + _belief(node)
         shape = "" if value is None else str(value.shape)
         yield Row(indent + name, "", shape, text, "yes" if trains else "no", trains * _size(node))
         return
@@ -171,4 +171,9 @@ def _shown(node: Any) -> Any:
     if not _is_parameter(node) or (value := _value(node)) is None:
         return node
     is_frozen = _is_wrapper(node) and not _trains(node)
-    return wl.TextDoc(f"frozen({_text(value)})" if is_frozen else _text(value))
+    return wl.TextDoc((f"frozen({_text(value)})" if is_frozen else _text(value)) + _belief(node))
+
+
+def _belief(parameter: Any) -> str:
+    prior = getattr(parameter, "prior", None)
+    return "" if prior is None else " ~ " + " ".join(repr(paramax.unwrap(prior)).split())

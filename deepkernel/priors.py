@@ -82,7 +82,8 @@ def with_prior(model: PyTree, where: Callable[[Any], Any], prior: Any) -> PyTree
         value = paramax.unwrap(parameter)
         require_type(value, Array, "What where points to", "one parameter, such as a lengthscale")
         message = f"The prior's log density is not finite at the present value of {name or 'it'}."
-        require_finite(prior(value), message)
+        if (logs := require_finite(jnp.asarray(prior(value)), message)).size > value.size:
+            raise ValueError(f"The prior has shape {logs.shape}, and its parameter {value.shape}.")
         return WithPrior(parameter, frozen(as_module(prior)))
 
     return exchanged(model, where, prior, attached)

@@ -76,8 +76,7 @@ class Model(Printable):
         """All rows, filled up to a size class if the objective can be made to ignore the rest."""
         return batch
 
-    @property
-    def _learning_rate(self) -> float | None:
+    def _learning_rate(self, steps: int) -> float | None:
         """The default optimizer's peak, if it should be another than the usual one."""
         return None
 

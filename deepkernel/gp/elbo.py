@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import linalg
-from ..checks import as_samples
+from ..checks import as_samples, is_traced
 from ..linalg.cholesky import with_derivative
 from ..parameters import compiled
 from ..protocol import Place, SelfStepping
+from .whitened import Distribution, each_latent, solve
 
 _PEAK_RATE, _RATE_AT_A_ROW_PER_CENTER = 0.5, 0.15
 _LEAST_SHARE = 1e-12  # of a step, at which halving it ends
@@ -38,17 +39,18 @@ class NegativeELBO(SelfStepping):
 
     def __check_init__(self) -> None:
         rate = self.natural_rate
-        if isinstance(rate, int | float) and not 0 < rate <= 1:
+        if not (rate is None or callable(rate) or is_traced(rate) or 0 < rate <= 1):
             raise ValueError(f"natural_rate must be above 0 and at most 1; got {rate}.")
 
     def __call__(
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, ""], dict[str, Array]]:
         """The value, and its terms `"loss"` and `"divergence"`."""
+        model = eqx.tree_at(_anchors, _checked(model), replace_fn=jax.lax.stop_gradient)
         return compiled(_terms, *_arguments(model, batch, None))[:2]
 
     def _owned(self, model: Any) -> list[Array]:
-        return [x for x in (_checked(model)._weights, model._factors) if x is not None]
+        return jax.tree.leaves(_checked(model)._distribution)
 
     def _stepped(self, model: Any, batch: Any, place: Place) -> Any:
         arguments = _arguments(model, batch, place.rows)
@@ -58,8 +60,11 @@ class NegativeELBO(SelfStepping):
             rate = _default_rate(len(rows.y), len(marginals.features), total, place)
         rate = rate(place.step) if callable(rate) else rate
         stepped = compiled(_natural_step, model, rows, marginals, total / len(rows.y), rate)
-        pairs = zip((model._weights, model._factors), stepped, strict=True)
-        return value, terms, [new for old, new in pairs if eqx.is_array(old)]
+        return value, terms, jax.tree.leaves(stepped)
+
+
+def _anchors(model: Any) -> list[Any]:
+    return jax.tree.leaves((model._distribution.values, model._distribution.coefficients))
 
 
 def _checked(model: Any) -> Any:
@@ -83,7 +88,7 @@ def _arguments(model: Any, batch: Any, counted_rows: Any) -> tuple[Any, Array, R
 def _terms(model: Any, X: Array, rows: Rows, total: Any) -> tuple[Array, dict[str, Array], Any]:
     marginals = model._marginals(X)
     loss = -counted(model.likelihood._expected_log_density, rows, *marginals[:2]).mean()
-    penalty = divergence(model._weights, model._factors) / total
+    penalty = model._distribution.divergence(marginals.weights) / total
     return loss + penalty, {"loss": loss, "divergence": penalty}, marginals
 
 
@@ -93,41 +98,22 @@ def counted(function: Callable[..., Array], rows: Rows, mean: Array, variance: A
     return jnp.where(rows.counts == 0, 0, values).reshape(len(values), -1).sum(axis=1)
 
 
-def each_latent(function: Callable[..., Any], *stacks: Array) -> Any:
-    """One at a time: on a CPU, batched LAPACK calls that run together can wait forever."""
-    if len(stacks[0]) == 1:
-        return jax.tree.map(lambda x: x[None], function(*(stack[0] for stack in stacks)))
-    return jax.lax.map(lambda parts: function(*parts), stacks)
-
-
-def divergence(weights: Array, factors: Array) -> Float[Array, ""]:
-    """Kullback and Leibler's, of the whitened values from their standard normal prior."""
-
-    def spread(factor: Array) -> Array:
-        inverse = linalg.solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
-        return ((inverse**2).sum(axis=0) - 1 + jnp.log(jnp.diagonal(factor) ** 2)).sum()
-
-    return (each_latent(spread, factors).sum() + (weights**2).sum()) / 2
-
-
 def _default_rate(batch_size: int, size: int, total: Any, place: Place) -> Array:
     """The distribution averages over about `1/rate` batches. A short memory follows the kernel as
-    it moves, and a long one is less noisy. It never forgets more slowly than a plain average.
+    it moves, and a long one is less noisy.
     """
     rate = min(_PEAK_RATE, _RATE_AT_A_ROW_PER_CENTER * batch_size / size)
     if place.steps is not None:
         rate = rate * (1 + jnp.cos(jnp.pi * place.step / place.steps)) / 2
-    return jnp.maximum(jnp.where(batch_size >= total, _PEAK_RATE, rate), 1 / (place.step + 1))
+    return jnp.where(batch_size >= total, jnp.where(place.step == 0, 1, _PEAK_RATE), rate)
 
 
-def _natural_step(
-    model: Any, rows: Rows, marginals: Any, copies: Any, rate: Any
-) -> tuple[Array, Array]:
+def _natural_step(model: Any, rows: Rows, marginals: Any, copies: Any, rate: Any) -> Distribution:
     """The precision moves toward the batch's curvature, and the mean takes a Newton step under it.
 
     Each is halved while it does harm, as where the likelihood is not log-concave or is steep.
     """
-    (mean, variance, features), weights = marginals, model._weights
+    mean, variance, features, weights, whitening = marginals
 
     def expected(mean: Array, variance: Array) -> Array:
         return copies * counted(model.likelihood._expected_log_density, rows, mean, variance)
@@ -139,9 +125,9 @@ def _natural_step(
     def one(factor: Array, bend: Array, ascent: Array) -> tuple[Array, Array]:
         wanted = linalg.matmul(-2 * features * bend[None], features.T)
         factor, taken = _toward(jnp.tril(factor), wanted, rate)
-        return factor, taken * linalg.solve_upper(factor, linalg.solve_lower(factor, ascent))
+        return factor, taken * solve(factor, ascent)
 
-    factors, step = each_latent(one, model._factors, bend, ascent.T)
+    factors, step = each_latent(one, model._distribution.factors, bend, ascent.T)
     change = linalg.matmul(step, features).T.reshape(mean.shape)
     before = expected(mean, variance)
 
@@ -152,7 +138,7 @@ def _natural_step(
         return ~(gain - cost >= -rounding) & (share > _LEAST_SHARE)
 
     share = jax.lax.while_loop(harms, lambda share: share / 2, jnp.ones((), mean.dtype))
-    return weights + share * step.T, factors
+    return Distribution.of(weights + share * step.T, factors, whitening)
 
 
 def _toward(factor: Array, curvature: Array, rate: Any) -> tuple[Array, Array]:

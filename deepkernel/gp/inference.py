@@ -57,14 +57,14 @@ class Inference(eqx.Module):
 
     def keeps_the_fit(self, added: Array) -> Array:
         change = jnp.maximum(added, self.fit_sensitivity(added) / self._count)
-        return is_negligible(change, self.problem.y, self._scales > 0)
+        return is_negligible(change, self.problem.y, self._scales > 0) | (self._count == 0)
 
     def leave_one_out_residuals(self) -> Inexact[Array, "n ..."]:
         is_observed = self._scales > 0
         return is_observed * self._left_out() / jnp.where(is_observed, self._scales, 1)
 
     def leave_one_out_error(self) -> Float[Array, ""]:
-        return squared_modulus(self.leave_one_out_residuals()).sum() / self._count
+        return squared_modulus(self.leave_one_out_residuals()).sum() / jnp.maximum(self._count, 1)
 
     def _log_density(self, energy: Array, is_complex: bool) -> Float[Array, ""]:
         """From `y* S⁻¹ y + log det S` over the columns. A missing target adds its noise to that."""

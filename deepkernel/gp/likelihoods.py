@@ -1,8 +1,9 @@
 """How a target depends on the latent function's value."""
 
 import abc
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,9 +12,13 @@ import numpy as np
 from jax.scipy import special, stats
 from jaxtyping import Array, Float
 
-from ..checks import require_count, require_labels
+from ..checks import on_host, require_count, require_labels
 from ..parameters import Extensible, Positive, positive, positive_scalar, value_of
 from . import quadrature
+
+# Where a rate is e¹² times its count, the density is below exp(−10⁵). From there on its logarithm
+# falls as a parabola, so that a step that overshoots can be taken back.
+_STEEPEST = 12.0
 
 
 class Likelihood(Extensible):
@@ -45,6 +50,9 @@ class Likelihood(Extensible):
 
     def _check_targets(self, y: np.ndarray) -> None:
         """Raise for one that it cannot give."""
+
+    def _check_variance(self) -> None:
+        """Raise if `y` has none."""
 
     # The rest is for one sample, whose latent values are normal and independent.
 
@@ -134,6 +142,13 @@ class StudentT(_AboutTheLatent):
         nu = self.degrees_of_freedom
         return jnp.broadcast_to(self.scale**2 * nu / jnp.maximum(nu - 2, 0), f.shape)
 
+    def _check_variance(self) -> None:
+        if (nu := on_host(self.degrees_of_freedom)) is not None and (nu <= 2).any():
+            raise ValueError(
+                f"With {nu.min():.3g} degrees of freedom, y has no finite variance. Use "
+                "latent().mean_and_variance, or train with degrees_of_freedom=dk.frozen(4.0)."
+            )
+
 
 class Heteroscedastic(Likelihood):
     """`y = f[0] + noise`, whose variance `noise_variance·exp(f[1])` changes with the inputs."""
@@ -141,6 +156,7 @@ class Heteroscedastic(Likelihood):
     _noise_variance: Positive
     noise_variance = value_of("_noise_variance")
     num_latents = 2
+    _bypassed: ClassVar = {"log_density": "subclass Likelihood"}
 
     def __init__(self, noise_variance: Any = 0.1) -> None:
         self._noise_variance = positive_scalar(noise_variance, "noise_variance")
@@ -195,14 +211,22 @@ class Poisson(Likelihood):
     def log_density(self, y: Array, f: Array) -> Array:
         # About the count's own logarithm, so that large terms do not cancel at each node.
         peak = jnp.log(jnp.maximum(y, 1))
-        shape = y * (f - peak) - jnp.maximum(y, 1) * jnp.expm1(f - peak)
-        return shape + _log_poisson_at_its_peak(y)
+        excess = jnp.minimum(f - peak, _STEEPEST)
+        beyond = f - peak - excess
+        growth = jnp.expm1(excess) + math.exp(_STEEPEST) * (beyond + beyond**2 / 2)
+        return y * (f - peak) - jnp.maximum(y, 1) * growth + _log_poisson_at_its_peak(y)
 
     def mean(self, f: Array) -> Array:
         return jnp.exp(f)
 
     def variance(self, f: Array) -> Array:
         return jnp.exp(f)
+
+    def _variance_of_y(self, mean: Array, variance: Array) -> Array:
+        if type(self) is not Poisson:
+            return super()._variance_of_y(mean, variance)
+        rate = jnp.exp(mean + variance / 2)  # squares at the outer nodes would overflow
+        return rate + rate**2 * jnp.expm1(variance)
 
     def _check_targets(self, y: np.ndarray) -> None:
         _require((y >= 0) & (y % 1 == 0), y, "Poisson takes counts: 0, 1, 2 and so on.")

@@ -43,12 +43,17 @@ class Observations(eqx.Module):
 
     def count_rows(self, rows: int) -> Any:
         """Of so many, those with a target."""
-        return rows if self.observed is None else self.observed.any(axis=1).sum()
+        return rows if self.observed is None else jnp.maximum(self.observed.any(axis=1).sum(), 1)
 
-    def variances(self, noise: Array) -> Float[Array, "#n #outputs"]:
+    def _variances(self, noise: Array) -> Float[Array, "#n #outputs"]:
         """With the model's own `noise`. That of a missing target is infinite."""
         total = noise.reshape(1, -1) + (0 if self.known_noise is None else self.known_noise)
         return total if self.observed is None else jnp.where(self.observed, total, jnp.inf)
+
+    def lowest(self, noise: Array) -> Float[Array, ""]:
+        """Of the targets' variances. A minibatch may have none."""
+        lowest = self._variances(noise).min()
+        return jnp.where(lowest == jnp.inf, noise.min(), lowest)
 
     def scales(self, noise: Array, least: Any) -> tuple[Array, Float[Array, "#n #outputs"] | None]:
         """The lowest variance, and the factor that gives each target that one. Variances are
@@ -57,8 +62,11 @@ class Observations(eqx.Module):
         if noise.size == 1 and self.known_noise is None:
             mask = None if self.observed is None else self.observed.astype(noise.dtype)
             return jnp.maximum(noise.reshape(()), least), mask
-        total = jnp.maximum(self.variances(noise), least)
-        lowest, is_missing = jax.lax.stop_gradient(total.min()), total == jnp.inf
+        total = jnp.maximum(self._variances(noise), least)
+        lowest, is_missing = (
+            jax.lax.stop_gradient(jnp.maximum(self.lowest(noise), least)),
+            total == jnp.inf,
+        )
         scales = jnp.sqrt(lowest / jnp.where(is_missing, lowest, total))
         return lowest, jnp.where(is_missing, 0, scales)
 
@@ -68,6 +76,11 @@ def mask_of(y: Any, observed: Any) -> Bool[Array, "n #outputs"]:
     if (known := checks.on_host(mask)) is not None and not np.isin(known, (0, 1)).all():
         raise ValueError("observed must hold True for each target that is known, and else False.")
     return mask != 0
+
+
+def require_observed(mask: Any) -> None:
+    if mask is not None and (known := checks.on_host(mask)) is not None and not known.any():
+        raise ValueError("No target is observed. Set observed to True where a target is known.")
 
 
 def _by_row(values: Any, y: Any, name: str) -> Any:

@@ -69,7 +69,7 @@ class Posterior(Expansion):
     _mean: Any = None  # the prior's
     _scales: Any = None  # of the exact form's rows, which give each of them the noise `_noise`
     _own_noise: Any = None  # the model's, if that is another
-    _count: Any = None  # of the centers, if the rest only fill them up to a size
+    _count: Any = None  # of the centers, if the rest only fill them up. A float, for grad.
     _solver: Any = None
     _convergence: Any = None
 
@@ -93,7 +93,9 @@ class Posterior(Expansion):
     def _unpadded(self, array: Any) -> Any:
         if self._count is None or checks.is_traced((array, self._count)):
             return for_users(array)
-        rows = np.asarray(array).take(np.arange(np.max(self._count)), np.ndim(self._count))
+        rows = np.asarray(array).take(
+            np.arange(int(np.asarray(self._count).max())), np.ndim(self._count)
+        )
         return rows if is_widened(array) else jax.device_put(rows)  # JAX would compile the cut
 
     @property

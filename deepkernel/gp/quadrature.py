@@ -1,6 +1,7 @@
 """Averages over normal latent values, by fixed rules."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -10,6 +11,8 @@ from jax.scipy import special
 from jaxtyping import Array
 
 from .. import linalg
+
+_FINEST, _STEP = 1e-3, 0.125  # nodes lie at _FINEST·sinh(t), for t in such steps
 
 Rule = tuple[np.ndarray, np.ndarray]  # standard normal nodes, and their weights
 
@@ -45,22 +48,30 @@ def log_average(log_function: Callable[[Array], Array], mean: Array, variance: A
     """`log E exp(log_function(f))`, entry by entry.
 
     A likelihood may be far narrower than the latent's spread, and lie far out in its tail. So the
-    nodes crowd around the integrand's peak, which ever finer grids find.
+    nodes crowd around three places, which share the integral smoothly: the latent's mean, the
+    likelihood's peak, and the peak of their product.
     """
+    deviation, dtype = jnp.sqrt(variance), mean.dtype
 
-    def logs(z: Array) -> Array:
-        return log_function(mean + jnp.sqrt(variance) * z) - z**2 / 2
+    def logs(z: Array, pull: float = 1.0) -> Array:
+        return log_function(mean + deviation * z) - pull * z**2 / 2
 
-    def around(peak: Array, offsets: Array | np.ndarray) -> Array:
-        return jax.vmap(lambda offset: logs(peak + offset))(offsets.astype(mean.dtype))
+    def peak_of(pull: float) -> Array:
+        def closer(peak: Array, width: Array) -> tuple[Array, None]:
+            offsets = width * np.linspace(-1, 1, 33, dtype=dtype)
+            values = jax.vmap(lambda offset: logs(peak + offset, pull))(offsets)
+            return peak + offsets[jnp.nanargmax(values, axis=0)], None
 
-    def closer(peak: Array, width: Array) -> tuple[Array, None]:
-        offsets = width * np.linspace(-1, 1, 33, dtype=mean.dtype)
-        return peak + offsets[jnp.nanargmax(around(peak, offsets), axis=0)], None
+        widths = jnp.array([1024, 64, 4, 1 / 4, 1 / 64], dtype)
+        return jax.lax.scan(closer, jnp.zeros_like(mean), widths)[0]
 
-    widths = jnp.array([1024, 64, 4, 1 / 4, 1 / 64], mean.dtype)
-    peak = jax.lax.stop_gradient(jax.lax.scan(closer, jnp.zeros_like(mean), widths)[0])
-    places = np.arange(-12, 12.01, 0.08)
-    weights = 0.08 * 1e-3 * np.cosh(places) / np.sqrt(2 * np.pi)
-    terms = jnp.moveaxis(around(peak, 1e-3 * np.sinh(places)), 0, -1)
-    return special.logsumexp(terms + np.broadcast_to(np.log(weights), terms.shape), axis=-1)
+    centers = jax.lax.stop_gradient(jnp.stack([jnp.zeros_like(mean), peak_of(0.0), peak_of(1.0)]))
+
+    def term(center: Array, place: Array) -> Array:
+        z = center + _FINEST * jnp.sinh(place)
+        ratios = (_FINEST * jnp.cosh(place)) ** 2 / (_FINEST**2 + (z[None] - centers) ** 2)
+        return logs(z) + jnp.log(_STEP * _FINEST * jnp.cosh(place) / (ratios**2).sum(axis=0))
+
+    places = np.arange(-12, 12, _STEP, dtype)
+    terms = jax.vmap(jax.vmap(term, (None, 0)), (0, None))(centers, places)
+    return special.logsumexp(terms, axis=(0, 1)) - math.log(2 * math.pi) / 2

@@ -45,7 +45,7 @@ class Question:
             y = y - mean_values(mean, X, y.shape[1:])
         kernel = _taking(scales, kernel, X, y, is_sparse=centers is not None)
         inference = self._inference(model, Problem(kernel, X, y, noise, scales))
-        answer, asked = getattr(inference, self.method)(), observations.variances(own).min()
+        answer, asked = getattr(inference, self.method)(), observations.lowest(own)
         added = inference.system.noise - asked
         is_right = self._is_harmless(added, inference) if is_wide else added <= 1e-3 * asked
         unless_wrong = jnp.where(is_right, 1, jnp.nan)

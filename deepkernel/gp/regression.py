@@ -26,7 +26,15 @@ from . import objectives
 from .draws import gaussian_draws
 from .iterative import ridge_coefficients
 from .means import checked_mean, with_mean
-from .observations import IS_OWN, MOST_PADDED, Observations, among, mask_of, padded
+from .observations import (
+    IS_OWN,
+    MOST_PADDED,
+    Observations,
+    among,
+    mask_of,
+    padded,
+    require_observed,
+)
 from .posterior import NOT_FINITE, Posterior
 from .precision import float32_resolves, least_noise, solved
 from .question import Question
@@ -65,7 +73,7 @@ class Regressor(OnCenters, ClosedFormModel):
         if self._solver is not None:
             self._solver._require_converged(posterior.convergence, self._solver.tolerance)
         if count is not None and self._centers is None:
-            posterior = dataclasses.replace(posterior, _count=jax.device_put(np.int32(count)))
+            posterior = dataclasses.replace(posterior, _count=jax.device_put(np.float32(count)))
         self._resolved(posterior.coefficients, X)
         return posterior
 
@@ -117,8 +125,7 @@ class Regressor(OnCenters, ClosedFormModel):
         y = checks.checked_samples(checks.without_gaps(y, observed), "y")
         checks.require_paired(X, y)
         observations, count = Observations.checked(y, known_noise, observed), None
-        if (known := on_host(observations.observed)) is not None and not np.any(known != 0):
-            raise ValueError("No target is observed, which leaves nothing to learn from.")
+        require_observed(observations.observed)
         if self._is_worth_padding(len(X)) and is_outermost():
             count, ((X, y, filled), is_own) = len(X), padded((X, y, observations))
             mask = among(filled.observed, is_own).reshape(len(X), -1)
@@ -134,7 +141,10 @@ class Regressor(OnCenters, ClosedFormModel):
 
     def _padded(self, batch: Any, objective: Any) -> Any:
         built_in = objectives.negative_log_marginal_likelihood, objectives.leave_one_out_error
-        if not any(objective is x for x in built_in) or not self._is_worth_padding(len(batch[0])):
+        is_known = type(self) in (GaussianProcess, KernelRidge) and any(
+            objective is x for x in built_in
+        )
+        if not is_known or not self._is_worth_padding(len(batch[0])):
             return batch
         (X, y, keywords), is_own = padded(self._as_arguments(batch))
         return X, y, keywords | {IS_OWN: is_own}
@@ -163,6 +173,7 @@ class Regressor(OnCenters, ClosedFormModel):
         if not extras.keys() & {"known_noise", "observed"}:
             return None
         mask = mask_of(y, self._as_arguments(batch)[2].get("observed", np.ones(len(y))))
+        require_observed(mask)
         outputs = self._predictor(training)(X)
         errors = linalg.squared_modulus(outputs - losses.aligned_targets(outputs, y))
         return errors.reshape(len(y), -1).mean(where=mask)
@@ -190,7 +201,7 @@ class Regressor(OnCenters, ClosedFormModel):
             X = require_sample_shape(X, centers.shape[1:])
             require_memory(len(centers), X.dtype, SOLVE_COPIES, "Use fewer centers.")
         noise = self._noise(observations.count_rows(len(X))).min()
-        return float32_resolves(observations.variances(noise).min(), kernel, X, centers)
+        return float32_resolves(observations.lowest(noise), kernel, X, centers)
 
     def _kept_resolvable(self, X: Any) -> tuple[Self, Any]:
         """On exact targets, the likeliest noise is zero. One that trains stops short of that."""

@@ -15,19 +15,19 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import checks, chunks, linalg
 from ..kernels.precision import precisely
-from ..linalg.cholesky import whiten, with_derivative
 from ..linalg.jitter import jitter
 from ..linalg.memory import GRADIENT_COPIES, require_memory
-from ..parameters import compiled, partition, value_of
+from ..parameters import compiled, partition
 from ..protocol import expanded
 from ..rkhm.centers import clustered_centers
 from ..rkhm.closed_form import OnCenters
-from .elbo import NegativeELBO, Rows, counted, divergence, each_latent
+from .elbo import NegativeELBO, Rows, counted
 from .independent import Independent
 from .likelihoods import Gaussian, Likelihood
 from .means import checked_mean, with_mean
-from .observations import mask_of
+from .observations import mask_of, require_observed
 from .posterior import NOT_FINITE, CenterBasis, Posterior, factored
+from .whitened import Distribution, Whitening
 
 _DEFAULT_CENTERS = 256
 _LEAST_JITTER = 1e-10
@@ -36,11 +36,13 @@ _LEARNING_RATE, _CENTERS_PACE = 0.2, 0.25
 
 
 class Marginals(NamedTuple):
-    """The latent values of some samples, and the features that they are linear in."""
+    """The latent values of some samples, and what they follow from."""
 
     mean: Float[Array, "n ..."]
     variance: Float[Array, "n ..."]
     features: Float[Array, "M N"]
+    weights: Float[Array, "M latents"]
+    whitening: Whitening
 
 
 class VariationalGP(OnCenters):
@@ -57,17 +59,13 @@ class VariationalGP(OnCenters):
 
     likelihood: Likelihood
     mean: Any
-    # Of the whitened values: their mean, and the Cholesky factor of their precision.
-    _weights: Float[Array, "M latents"]
-    _factors: Float[Array, "latents M M"]
+    _distribution: Distribution = eqx.field(repr=False)
     num_data: int | None = eqx.field(static=True)
     shape: tuple[int, ...] = eqx.field(static=True, repr=False)  # of one sample's latent values
     # Fixed, so that the model stays the same function when it is cast to float64.
     jitter: float = eqx.field(static=True, repr=False)
-    _whitening: Any = eqx.field(repr=False)  # the centers' matrix and its factor, once expanded
+    _whitening: Any = eqx.field(repr=False)  # once it is expanded
 
-    weights = value_of("_weights")
-    factors = value_of("_factors")
     default_objective: ClassVar[Any] = NegativeELBO()
 
     def __init__(
@@ -103,8 +101,8 @@ class VariationalGP(OnCenters):
         self.shape, count = form.value_shape + tuple(given), math.prod(given)
         require_memory(size, Z.dtype, GRADIENT_COPIES * (1 + count), "Use fewer centers.")
         self.jitter = jitter(size, Z.dtype, _LEAST_JITTER, worst_case=True)
-        self._weights = jax.device_put(np.zeros((size, count), Z.dtype))
-        self._factors = jax.device_put(np.tile(np.eye(size, dtype=Z.dtype), (count, 1, 1)))
+        mean = compiled(_prior_values, self.mean, self._centers, self.shape, size)
+        self._distribution = Distribution.prior(mean)
 
     @classmethod
     def from_data(
@@ -133,26 +131,25 @@ class VariationalGP(OnCenters):
 
     def mean_and_variance(self, X: Any, *, mesh: Mesh | None = None) -> tuple[Array, Array]:
         """Those of `y`, so the likelihood's own scatter is included."""
+        self.likelihood._check_variance()
         variance = eqx.Partial(_over_rows, "_variance_of_y", expanded(self))
-        try:
-            variances = chunks.predict(variance, X, self._sample_shape, mesh)
-        except chunks.NotFinite as error:
-            remedy = "A StudentT has no variance with 2 degrees of freedom or fewer: use latent()."
-            raise chunks.NotFinite(*error.args, f"{NOT_FINITE} {remedy}") from None
+        variances = chunks.predict(variance, X, self._sample_shape, mesh)
         return self.predict(X, mesh=mesh), variances
 
     def log_predictive_density(self, X: Any, y: Any, *, observed: Any = None) -> Float[Array, " n"]:
         """`log p(y[i])` for each row, with the latent function averaged out."""
         return self._by_row("_log_predictive_density", X, y, observed)
 
-    def loss(self, X: Any, y: Any) -> Float[Array, ""]:
-        """Minus the mean of that, on held-out data."""
-        return -self.log_predictive_density(X, y).mean()
+    def loss(self, X: Any, y: Any, *, observed: Any = None) -> Float[Array, ""]:
+        """Minus the mean of that, over the rows that have a target."""
+        rows = None if observed is None else mask_of(y, observed).any(axis=1)
+        require_observed(rows)
+        return -self.log_predictive_density(X, y, observed=observed).mean(where=rows)
 
     def elbo(self, X: Any, y: Any, *, observed: Any = None) -> Float[Array, ""]:
         """The evidence lower bound, for the whole data set `(X, y)`."""
         expected = self._by_row("_expected_log_density", X, y, observed)
-        return expected.sum() - compiled(divergence, self._weights, self._factors)
+        return expected.sum() - compiled(_divergence, expanded(self))
 
     def latent(self) -> Posterior:
         """The posterior of the latent function, for its variance, covariance, draws and plot."""
@@ -175,11 +172,10 @@ class VariationalGP(OnCenters):
     def _num_data(self) -> Any:
         return self.num_data
 
-    @property
-    def _learning_rate(self) -> float | None:
+    def _learning_rate(self, steps: int) -> float | None:
         arrays = jax.tree.leaves(partition((self.kernel, self.mean, self.likelihood))[0])
         has_a_network = any(array.ndim > 1 for array in arrays)
-        return None if has_a_network else _LEARNING_RATE
+        return None if has_a_network else _LEARNING_RATE * min(1, max(steps, 10) / 100)
 
     @property
     def _sample_shape(self) -> tuple[int, ...]:
@@ -212,13 +208,16 @@ class VariationalGP(OnCenters):
                 f"This model takes real targets of shape {shape}, and y is {y.dtype} of shape "
                 f"{y.shape}. For several outputs, build it with num_outputs=."
             )
-        counts = arrays.ones((len(y), math.prod(shape)))
+        counts = arrays.broadcast_to(1.0, (len(y), math.prod(shape)))
         if "observed" in extras:
             mask = mask_of(y, extras["observed"])
             if mask.shape[1] > counts.shape[1]:
                 raise ValueError("Under this likelihood, observed has one entry for each row.")
             counts, flat = counts * mask, y.reshape(len(y), -1)
-            y = arrays.where(mask, flat, 0).reshape(y.shape)
+            # A gap gets a value that the likelihood can give, lest its gradient be NaN.
+            seen = arrays.take_along_axis(flat, mask.argmax(axis=0)[None], axis=0)
+            filling = arrays.where(mask.any(axis=0, keepdims=True), seen, 1)
+            y = arrays.where(mask, flat, filling).reshape(y.shape)
         if "weights" in extras:
             counts = counts * arrays.asarray(extras["weights"])[:, None]
         own = y.shape[1:] if is_joint and y.size > len(y) else shape
@@ -231,27 +230,35 @@ class VariationalGP(OnCenters):
 
     def _default_score(self, training: Callable[[], Any], batch: Any) -> Any:
         extras = batch[2] if batch[2:] else {}
-        self._rows(batch)
+        counts = np.asarray(self._rows(batch).counts).reshape(len(batch[0]), -1).max(axis=1)
+        require_observed(counts)
         logs = self.log_predictive_density(*batch[:2], observed=extras.get("observed"))
-        return -np.average(logs, weights=extras.get("weights"))
+        return -np.average(logs, weights=counts)
 
     def _marginals(self, X: Array) -> Marginals:
         """For an unwrapped model."""
         Z = self.centers
         X = checks.require_sample_shape(X, Z.shape[1:]).astype(Z.dtype)
         kernel, (Z, inputs) = self.kernel._on_features(Z, X)
-        matrix, factor = self._whitening or _whitening(kernel._between(Z), self.jitter)
-        features = whiten(matrix, factor, kernel._between(inputs, Z).dense().T)
+        whitening = self._whitening or self._whitening_by(kernel._between(Z))
+        cross = kernel._between(inputs, Z).dense().T
+        weights, features = self._distribution.whitened(whitening, cross)
         prior = jax.vmap(lambda x: kernel._between(x[None]).diagonal())(inputs).ravel()
         unexplained = jnp.maximum(prior - (features**2).sum(axis=0), 0)
-
-        def uncertain(factor: Array) -> Array:
-            return unexplained + (linalg.solve_lower(factor, features) ** 2).sum(axis=0)
-
-        variance = each_latent(uncertain, self._factors).T.reshape(len(X), *self.shape)
-        mean = linalg.matmul(self._weights.T, features).T.reshape(variance.shape)
+        variance = unexplained[:, None] + self._distribution.variances(features)
         least = jnp.finfo(variance.dtype).tiny ** 0.5  # its root must have a derivative
-        return Marginals(with_mean(mean, self.mean, X), jnp.maximum(variance, least), features)
+        variance = jnp.maximum(variance, least).reshape(len(X), *self.shape)
+        mean = with_mean(linalg.matmul(weights.T, features).T.reshape(variance.shape), self.mean, X)
+        return Marginals(mean, variance, features, weights, whitening)
+
+    def _whitening_by(self, gram: linalg.Gram) -> Whitening:
+        matrix = gram.dense()
+        mean = _prior_values(self.mean, self.centers, self.shape, len(matrix))
+        return Whitening.of(matrix, self.jitter, mean)
+
+    def _weights(self) -> Float[Array, "M latents"]:
+        """For an expanded model."""
+        return self._distribution.whitened(self._whitening, self._whitening.mean[:, :0])[0]
 
 
 def _is_alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -262,15 +269,16 @@ def _form(kernel: Any, Z: Array) -> linalg.Gram:
     return kernel._between(Z[:1])
 
 
-def _whitening(gram: linalg.Gram, jitter: float) -> tuple[Array, Array]:
-    matrix = gram.dense()
-    scale = jnp.diagonal(matrix).mean()
-    matrix += jitter * jnp.where(scale == 0, 1, scale) * jnp.eye(len(matrix), dtype=matrix.dtype)
-    return matrix, jax.lax.linalg.cholesky(jax.lax.stop_gradient(matrix), symmetrize_input=False)
+def _prior_values(mean: Any, Z: Array, shape: tuple[int, ...], size: int) -> Array:
+    return with_mean(jnp.zeros((len(Z), *shape), Z.dtype), mean, Z).reshape(size, -1)
+
+
+def _divergence(model: VariationalGP) -> Array:
+    return model._distribution.divergence(model._weights())
 
 
 def _expanded(model: VariationalGP) -> VariationalGP:
-    whitening = _whitening(model.kernel._between(model._centers), model.jitter)
+    whitening = model._whitening_by(model.kernel._between(model.centers))
     return eqx.tree_at(lambda x: x._whitening, model, whitening, is_leaf=lambda x: x is None)
 
 
@@ -286,11 +294,11 @@ def _densities(method: str, shapes: Any, model: VariationalGP, joined: Array) ->
 
 def _posterior(model: VariationalGP) -> Posterior:
     """With a noise of 1, the sparse form's system is the whitened values' precision."""
-    model = paramax.unwrap(model)
-    kernel, Z, factors = model.kernel, model.centers, jnp.tril(model._factors)
-    factor = with_derivative(*_whitening(kernel._between(Z), model.jitter))
+    model = _expanded(paramax.unwrap(model))
+    kernel, Z, factor = model.kernel, model.centers, model._whitening.factor
+    factors = jnp.tril(model._distribution.factors)
     identity = jnp.eye(len(factor), dtype=factor.dtype)
-    coefficients = linalg.solve_upper(factor, model._weights).reshape(len(Z), *model.shape)
+    coefficients = linalg.solve_upper(factor, model._weights()).reshape(len(Z), *model.shape)
     basis, moment = (
         CenterBasis(factor, identity),
         linalg.matmul(factors, factors.mT) - identity[None],

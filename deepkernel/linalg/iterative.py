@@ -1,5 +1,6 @@
 """Preconditioned conjugate gradients, for each column of a right-hand side."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,8 +50,9 @@ def searched(
     max_passes: int,
     precondition: Callable[[Array], Array],
     records: bool = False,
+    largest: float = math.inf,
 ) -> Search:
-    """Where `conjugate_gradients` ends."""
+    """Where `conjugate_gradients` ends. A size counts as at most `largest`."""
 
     def dot(left: Array, right: Array) -> Array:
         return einsum("i...,i...->...", left.conj(), right).real[None]
@@ -79,7 +81,7 @@ def searched(
         return (search.distance > tolerance**2 * search.size).any() & (search.passes < max_passes)
 
     direction = precondition(start)
-    size = dot(direction, start)
+    size = jnp.minimum(dot(direction, start), largest)
     record = jnp.zeros((max_passes, 2, *size.shape[1:]), size.dtype) if records else None
     first = jnp.zeros_like(start), direction, start, 1 + size, size, jnp.zeros((), int), record
     return jax.lax.while_loop(goes_on, step, Search(*first))

@@ -123,7 +123,8 @@ class IterativeSystem(System):
             return at.residual, self.operator.times(at.direction)
 
         limits = self.tolerance, self.max_passes
-        return searched(one_pass, rhs, *limits, self.preconditioner.solve, records)
+        # Targets from the model have the size n. An offset must not excuse a larger error.
+        return searched(one_pass, rhs, *limits, self.preconditioner.solve, records, float(self.n))
 
     def _found(self, search: Search) -> Columns:
         return jnp.where(search.error.max() <= self.tolerance, search.solution, jnp.nan)

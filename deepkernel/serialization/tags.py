@@ -66,6 +66,7 @@ TAGS = indexed(
         ),
         *_alike("gp", "Bernoulli Gaussian NegativeELBO Poisson Softmax StudentT VariationalGP"),
         *_alike("gp", "ConjugateGradients Convergence Estimate Heteroscedastic"),
+        *_alike("gp.whitened", "Distribution"),
         *_alike("gp.independent", "Independent"),
         *(Tag(f"{x}Prior", f"deepkernel.priors:{x}") for x in ("Gamma", "LogNormal", "Normal")),
         *_alike("priors", "WithPrior"),

@@ -105,7 +105,7 @@ def fit(
     if conditions_on_data := as_model(model).conditions_on_data:
         _check_conditioning(model, feed, validates=validation is not None)
     if optimizer is None:
-        optimizer = default_optimizer(steps, as_model(model)._learning_rate or LEARNING_RATE)
+        optimizer = default_optimizer(steps, as_model(model)._learning_rate(steps) or LEARNING_RATE)
     score = None if validation is None else scorer(validation, feed.rows, objective, metric, key)
     start = init(model, optimizer, key=key)
     require_untraced(start)

@@ -24,6 +24,8 @@ class Goal(eqx.Module):
     @classmethod
     def of(cls, objective: Any, model: Any, rows: int | None, steps: int | None = None) -> Self:
         told = as_model(model)._num_data
+        if told is not None and rows is not None and told < rows:
+            raise ValueError(f"The model has num_data={told}, for {rows} rows. Leave num_data out.")
         rows = rows if told is None else told
         if rows is None and priors.with_priors(model):
             raise ValueError(
@@ -51,7 +53,7 @@ class Goal(eqx.Module):
         return objective._owned(unpacked(params)) if isinstance(objective, SelfStepping) else []
 
     def with_owned(self, params: PyTree, arrays: list[Array]) -> PyTree:
-        if not arrays:
+        if not self.owned(params):
             return params
         changed = eqx.tree_at(self.owned, unpacked(params), arrays)
         return Packed.of(changed) if isinstance(params, Packed) else changed

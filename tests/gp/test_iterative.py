@@ -44,6 +44,13 @@ def test_the_posterior_matches_a_dense_one_and_says_how_far_it_converged(path):
     assert 5 < posterior.convergence.passes < 100
 
 
+def test_an_offset_does_not_loosen_the_tolerance():
+    gram = np.exp(-cdist(X, X, "sqeuclidean") / 2)
+    expected = gram @ np.linalg.solve(gram + 0.05 * np.eye(300), y + 300)
+    errors = model((1.0, 0.05, 0.0)).condition(X, y + 300).predict(X) - expected
+    assert np.abs(errors).max() < 0.01
+
+
 def test_estimates_scatter_about_the_likelihood_by_their_standard_error():
     def value(t, key):
         estimate = model(t, key).log_marginal_likelihood(X, y, known_noise=KNOWN, observed=SEEN)

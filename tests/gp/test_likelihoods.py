@@ -50,6 +50,13 @@ def test_one_latent_value(name):
     np.testing.assert_allclose(averages(likelihood, y, 0.5, 1.44), expected, rtol=1e-4)
 
 
+def test_the_predictive_density_finds_both_peaks_of_a_stray_target():
+    y, f = np.arange(4.0, 8.0, 0.25), np.linspace(-9, 12, 200001)
+    expected = integrate.simpson(stats.norm.pdf(f) * stats.t.pdf(y[:, None], 4, f, 0.01), x=f)
+    ours = jax.jit(gp.StudentT(0.01)._log_predictive_density)(y, 0 * y, 1 + 0 * y)
+    np.testing.assert_allclose(ours, np.log(expected), atol=1e-3)
+
+
 def test_several_latent_values():
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     mean, variance = np.array([0.3, -1.0, 0.5]), np.array([0.2, 1.0, 0.6])

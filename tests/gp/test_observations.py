@@ -179,6 +179,29 @@ def test_fit_learns_each_outputs_noise_and_validates_on_what_was_observed(rng):
     assert_close(result.history["loss"][0], -first / 200, 1e-4)
 
 
+@pytest.mark.slow
+def test_a_batch_with_no_target_counts_for_nothing():
+    (X, y, _), extras = data(), {"observed": np.arange(9) < 2, "known_noise": np.ones(9)}
+    for model in (gp.GaussianProcess(kernels.RBF()), gp.KernelRidge(kernels.RBF())):
+        result = dk.fit(model, X, y, extras=extras, batch_size=3, steps=3, key=KEY)
+        assert np.abs(result.history["loss"]).min() < 1e-6 < result.history["loss"].max()
+
+
+@pytest.mark.slow
+def test_padding_is_hidden_from_closures_gradients_and_subclasses():
+    class Doubled(gp.GaussianProcess):
+        def log_marginal_likelihood(self, X, y):
+            return super().log_marginal_likelihood(X, 2 * y)
+
+    (X, y, _), model = data(), gp.GaussianProcess(kernels.RBF())
+    posterior = model.condition(X, y)
+    assert_close(jax.jit(lambda: posterior.centers + 0)(), X, 1e-6)
+    slopes = jax.grad(lambda posterior: posterior.predict(X).sum())(posterior)
+    assert_close(slopes.kernel._variance.log_value, posterior.predict(X).sum(), 1e-4)
+    loss = dk.fit(Doubled(kernels.RBF()), X, y, steps=1, key=KEY).history["loss"][0]
+    assert_close(loss, -model.log_marginal_likelihood(X, 2 * y) / 9, 1e-5)
+
+
 def test_bad_noise_masks_and_batches_are_named():
     (X, y, _), model = data(), gp.GaussianProcess(kernels.RBF())
     gaps = np.where(np.arange(9)[:, None] == 2, np.nan, y)

@@ -203,7 +203,7 @@ def test_training_on_exact_targets_ends_in_a_model_that_answers():
 
 def test_a_well_conditioned_posterior_stays_in_float32():
     posterior = gp.GaussianProcess(kernels.RBF()).condition(LINE, np.sin(LINE))
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(posterior)} == {"float32", "int32"}
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(posterior)} == {"float32"}
 
 
 def test_a_float64_posterior_keeps_its_digits_wherever_it_goes(path):

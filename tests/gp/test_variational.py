@@ -122,7 +122,7 @@ def test_the_bound_has_exact_derivatives_and_any_optimizer_finds_its_optimum(rng
     free = gp.VariationalGP(kernels.RBF(), centers=X[::3], mean=gp.ConstantMean(), num_data=24)
     params, rest = dk.partition(perturbed(free, rng, 0.1))
     flat, unravel = jax.flatten_util.ravel_pytree(params)
-    value = jax.jit(lambda flat: gp.NegativeELBO()(eqx.combine(unravel(flat), rest), (X, y))[0])
+    value = jax.jit(lambda flat: eqx.combine(unravel(flat), rest).elbo(X, y))
     slopes = [(value(flat + h) - value(flat - h)) / 2e-6 for h in 1e-6 * np.eye(len(flat))]
     assert_close(jax.jit(jax.grad(value))(flat), slopes, 1e-6)
 
@@ -183,6 +183,32 @@ def test_softmax_on_deep_features_finds_the_class_probabilities(rng, optimized, 
     assert np.abs(probabilities - truth[2500:]).mean() < 0.04
     loss = -np.log(probabilities[np.arange(500), held_out[1]]).mean()
     assert result.validation["value"][-1] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_variance_grows_to_an_offset_and_a_short_refit_does_no_harm(rng, optimized):
+    inputs = rng.normal(size=1000)
+    y, options = (
+        np.sin(2 * inputs) + 300 + 0.1 * rng.normal(size=1000),
+        {"batch_size": 128, "key": KEY},
+    )
+    start = gp.VariationalGP.from_data(inputs, kernels.Matern52(), num_centers=32, key=KEY)
+    model = dk.fit(start, inputs, y, steps=300, **options).model
+    for fitted in (model, dk.fit(model, inputs, y, steps=1, **options).model):
+        assert np.std(fitted.predict(inputs) - np.sin(2 * inputs)) < 0.06
+
+
+@pytest.mark.slow
+def test_gaps_never_reach_a_likelihood_that_has_no_zero():
+    class LogNormal(gp.Likelihood):
+        def log_density(self, y, f):
+            return -((jnp.log(y) - f) ** 2) / 2 - jnp.log(y)
+
+    seen = np.arange(12) % 3 > 0
+    y, extras = np.where(seen, np.exp(X), np.nan), {"observed": seen}
+    model = dk.fit(fixed(LogNormal()), X, y, extras=extras, steps=2, key=KEY).model
+    expected = K[:, seen] @ np.linalg.solve(K[np.ix_(seen, seen)] + np.eye(8), X[seen])
+    assert_close(model.latent().predict(X), expected, 1e-3)
 
 
 def test_bad_targets_and_settings_are_named():
