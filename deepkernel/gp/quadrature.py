@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from .. import linalg
 
-_FINEST, _STEP = 1e-3, 0.125  # nodes lie at _FINEST·sinh(t), for t in such steps
+_FINEST, _STEP = 1e-3, 0.08  # nodes lie at _FINEST·sinh(t), for t in such steps
 
 Rule = tuple[np.ndarray, np.ndarray]  # standard normal nodes, and their weights
 
@@ -72,6 +72,6 @@ def log_average(log_function: Callable[[Array], Array], mean: Array, variance: A
         ratios = (_FINEST * jnp.cosh(place)) ** 2 / (_FINEST**2 + (z[None] - centers) ** 2)
         return logs(z) + jnp.log(_STEP * _FINEST * jnp.cosh(place) / (ratios**2).sum(axis=0))
 
-    places = np.arange(-12, 12, _STEP, dtype)
+    places = np.arange(-12, 12, _STEP).astype(dtype)
     terms = jax.vmap(jax.vmap(term, (None, 0)), (0, None))(centers, places)
     return special.logsumexp(terms, axis=(0, 1)) - math.log(2 * math.pi) / 2

@@ -53,7 +53,7 @@ def test_one_latent_value(name):
 def test_the_predictive_density_finds_both_peaks_of_a_stray_target():
     y, f = np.arange(4.0, 8.0, 0.25), np.linspace(-9, 12, 200001)
     expected = integrate.simpson(stats.norm.pdf(f) * stats.t.pdf(y[:, None], 4, f, 0.01), x=f)
-    ours = jax.jit(gp.StudentT(0.01)._log_predictive_density)(y, 0 * y, 1 + 0 * y)
+    ours = averages(gp.StudentT(0.01), y, 0 * y, 1 + 0 * y)[1]
     np.testing.assert_allclose(ours, np.log(expected), atol=1e-3)
 
 

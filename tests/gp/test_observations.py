@@ -197,7 +197,7 @@ def test_padding_is_hidden_from_closures_gradients_and_subclasses():
     posterior = model.condition(X, y)
     assert_close(jax.jit(lambda: posterior.centers + 0)(), X, 1e-6)
     slopes = jax.grad(lambda posterior: posterior.predict(X).sum())(posterior)
-    assert_close(slopes.kernel._variance.log_value, posterior.predict(X).sum(), 1e-4)
+    assert_close(slopes.kernel.variance, posterior.predict(X).sum(), 1e-4)
     loss = dk.fit(Doubled(kernels.RBF()), X, y, steps=1, key=KEY).history["loss"][0]
     assert_close(loss, -model.log_marginal_likelihood(X, 2 * y) / 9, 1e-5)
 

@@ -149,7 +149,7 @@ def test_a_gradient_passes_through_natural_steps(x64):
 
 
 @pytest.mark.slow
-def test_minibatches_and_streams_reach_the_collapsed_bound(rng, optimized):
+def test_minibatches_and_streams_reach_the_collapsed_bound(rng, optimized, x64):
     inputs = rng.uniform(-3, 3, 2000)
     y = np.sin(2 * inputs) + 0.2 * rng.normal(size=2000)
     stream = list(zip(np.split(inputs, 20), np.split(y, 20), strict=True))
