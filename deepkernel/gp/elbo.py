@@ -46,7 +46,7 @@ class NegativeELBO(SelfStepping):
         self, model: Any, batch: Any, *, key: PRNGKeyArray | None = None
     ) -> tuple[Float[Array, ""], dict[str, Array]]:
         """The value, and its terms `"loss"` and `"divergence"`."""
-        model = eqx.tree_at(_anchors, _checked(model), replace_fn=jax.lax.stop_gradient)
+        model = eqx.tree_at(_pull, _checked(model), replace_fn=jax.lax.stop_gradient)
         return compiled(_terms, *_arguments(model, batch, None))[:2]
 
     def _owned(self, model: Any) -> list[Array]:
@@ -63,8 +63,8 @@ class NegativeELBO(SelfStepping):
         return value, terms, jax.tree.leaves(stepped)
 
 
-def _anchors(model: Any) -> list[Any]:
-    return jax.tree.leaves((model._distribution.values, model._distribution.coefficients))
+def _pull(model: Any) -> list[Any]:
+    return jax.tree.leaves(model._distribution.pull)
 
 
 def _checked(model: Any) -> Any:
@@ -113,7 +113,7 @@ def _natural_step(model: Any, rows: Rows, marginals: Any, copies: Any, rate: Any
 
     Each is halved while it does harm, as where the likelihood is not log-concave or is steep.
     """
-    mean, variance, features, weights, whitening = marginals
+    mean, variance, uncertain, features, weights, whitening = marginals
 
     def expected(mean: Array, variance: Array) -> Array:
         return copies * counted(model.likelihood._expected_log_density, rows, mean, variance)
@@ -138,7 +138,10 @@ def _natural_step(model: Any, rows: Rows, marginals: Any, copies: Any, rate: Any
         return ~(gain - cost >= -rounding) & (share > _LEAST_SHARE)
 
     share = jax.lax.while_loop(harms, lambda share: share / 2, jnp.ones((), mean.dtype))
-    return Distribution.of(weights + share * step.T, factors, whitening)
+    weights, typical = weights + share * step.T, uncertain.mean()
+    # Where the batch misses every center, the jitter bounds the pull.
+    least = model.jitter * jnp.diagonal(whitening.matrix).mean()
+    return Distribution(factors, weights, whitening.values(weights), 1 / (typical + least))
 
 
 def _toward(factor: Array, curvature: Array, rate: Any) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from .. import linalg
 
-_FINEST, _STEP = 1e-3, 0.08  # nodes lie at _FINEST·sinh(t), for t in such steps
+_FINEST, _STEP = 1e-3, 0.06  # nodes lie at _FINEST·sinh(t), for t in such steps
 
 Rule = tuple[np.ndarray, np.ndarray]  # standard normal nodes, and their weights
 

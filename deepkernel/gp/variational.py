@@ -32,7 +32,7 @@ from .whitened import Distribution, Whitening
 _DEFAULT_CENTERS = 256
 _LEAST_JITTER = 1e-10
 # Logarithms have far to go and take large steps, which would scatter the centers.
-_LEARNING_RATE, _CENTERS_PACE = 0.2, 0.25
+_LEARNING_RATE, _CENTERS_PACE = 0.15, 0.25
 
 
 class Marginals(NamedTuple):
@@ -40,6 +40,7 @@ class Marginals(NamedTuple):
 
     mean: Float[Array, "n ..."]
     variance: Float[Array, "n ..."]
+    uncertain: Float[Array, "N latents"]  # the variance's part in the centers' span
     features: Float[Array, "M N"]
     weights: Float[Array, "M latents"]
     whitening: Whitening
@@ -64,7 +65,7 @@ class VariationalGP(OnCenters):
     shape: tuple[int, ...] = eqx.field(static=True, repr=False)  # of one sample's latent values
     # Fixed, so that the model stays the same function when it is cast to float64.
     jitter: float = eqx.field(static=True, repr=False)
-    _whitening: Any = eqx.field(repr=False)  # once it is expanded
+    _at_centers: Any = eqx.field(repr=False)  # once it is expanded
 
     default_objective: ClassVar[Any] = NegativeELBO()
 
@@ -81,7 +82,7 @@ class VariationalGP(OnCenters):
         super().__init__(kernel, centers, _CENTERS_PACE)
         self.likelihood = Gaussian() if likelihood is None else likelihood
         checks.require_type(self.likelihood, Likelihood, "likelihood", "one such as gp.Poisson()")
-        self.mean, self._whitening = checked_mean(mean), None
+        self.mean, self._at_centers = checked_mean(mean), None
         self.num_data = None if num_data is None else checks.require_count(num_data, "num_data")
         if self._centers is None:
             raise ValueError("A VariationalGP needs centers. Build it by from_data, with a key.")
@@ -101,8 +102,7 @@ class VariationalGP(OnCenters):
         self.shape, count = form.value_shape + tuple(given), math.prod(given)
         require_memory(size, Z.dtype, GRADIENT_COPIES * (1 + count), "Use fewer centers.")
         self.jitter = jitter(size, Z.dtype, _LEAST_JITTER, worst_case=True)
-        mean = compiled(_prior_values, self.mean, self._centers, self.shape, size)
-        self._distribution = Distribution.prior(mean)
+        self._distribution = Distribution.prior(size, count, Z.dtype)
 
     @classmethod
     def from_data(
@@ -240,25 +240,22 @@ class VariationalGP(OnCenters):
         Z = self.centers
         X = checks.require_sample_shape(X, Z.shape[1:]).astype(Z.dtype)
         kernel, (Z, inputs) = self.kernel._on_features(Z, X)
-        whitening = self._whitening or self._whitening_by(kernel._between(Z))
-        cross = kernel._between(inputs, Z).dense().T
-        weights, features = self._distribution.whitened(whitening, cross)
+        whitening, weights = self._at_centers or self._solved(kernel._between(Z))
+        features = linalg.solve_lower(whitening.factor, kernel._between(inputs, Z).dense().T)
         prior = jax.vmap(lambda x: kernel._between(x[None]).diagonal())(inputs).ravel()
         unexplained = jnp.maximum(prior - (features**2).sum(axis=0), 0)
-        variance = unexplained[:, None] + self._distribution.variances(features)
+        variance = unexplained[:, None] + (uncertain := self._distribution.variances(features))
         least = jnp.finfo(variance.dtype).tiny ** 0.5  # its root must have a derivative
         variance = jnp.maximum(variance, least).reshape(len(X), *self.shape)
         mean = with_mean(linalg.matmul(weights.T, features).T.reshape(variance.shape), self.mean, X)
-        return Marginals(mean, variance, features, weights, whitening)
+        return Marginals(mean, variance, uncertain, features, weights, whitening)
 
-    def _whitening_by(self, gram: linalg.Gram) -> Whitening:
-        matrix = gram.dense()
-        mean = _prior_values(self.mean, self.centers, self.shape, len(matrix))
-        return Whitening.of(matrix, self.jitter, mean)
-
-    def _weights(self) -> Float[Array, "M latents"]:
-        """For an expanded model."""
-        return self._distribution.whitened(self._whitening, self._whitening.mean[:, :0])[0]
+    def _solved(self, gram: linalg.Gram) -> tuple[Whitening, Array]:
+        """The prior at the centers, and the whitened values' mean."""
+        matrix, Z = gram.dense(), self.centers
+        mean = with_mean(jnp.zeros((len(Z), *self.shape), Z.dtype), self.mean, Z)
+        whitening = Whitening.of(matrix, self.jitter, mean.reshape(len(matrix), -1))
+        return whitening, self._distribution.mean(whitening)
 
 
 def _is_alike(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
@@ -269,17 +266,13 @@ def _form(kernel: Any, Z: Array) -> linalg.Gram:
     return kernel._between(Z[:1])
 
 
-def _prior_values(mean: Any, Z: Array, shape: tuple[int, ...], size: int) -> Array:
-    return with_mean(jnp.zeros((len(Z), *shape), Z.dtype), mean, Z).reshape(size, -1)
-
-
 def _divergence(model: VariationalGP) -> Array:
-    return model._distribution.divergence(model._weights())
+    return model._distribution.divergence(model._at_centers[1])
 
 
 def _expanded(model: VariationalGP) -> VariationalGP:
-    whitening = model._whitening_by(model.kernel._between(model.centers))
-    return eqx.tree_at(lambda x: x._whitening, model, whitening, is_leaf=lambda x: x is None)
+    solved = model._solved(model.kernel._between(model.centers))
+    return eqx.tree_at(lambda x: x._at_centers, model, solved, is_leaf=lambda x: x is None)
 
 
 def _over_rows(method: str, model: VariationalGP, X: Array) -> Array:
@@ -295,10 +288,10 @@ def _densities(method: str, shapes: Any, model: VariationalGP, joined: Array) ->
 def _posterior(model: VariationalGP) -> Posterior:
     """With a noise of 1, the sparse form's system is the whitened values' precision."""
     model = _expanded(paramax.unwrap(model))
-    kernel, Z, factor = model.kernel, model.centers, model._whitening.factor
+    kernel, Z, ((_, factor, _), weights) = model.kernel, model.centers, model._at_centers
     factors = jnp.tril(model._distribution.factors)
     identity = jnp.eye(len(factor), dtype=factor.dtype)
-    coefficients = linalg.solve_upper(factor, model._weights()).reshape(len(Z), *model.shape)
+    coefficients = linalg.solve_upper(factor, weights).reshape(len(Z), *model.shape)
     basis, moment = (
         CenterBasis(factor, identity),
         linalg.matmul(factors, factors.mT) - identity[None],

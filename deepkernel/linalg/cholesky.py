@@ -53,21 +53,6 @@ def _(primals: tuple[Array, Array, Array], tangents: Any) -> tuple[Array, Array]
 
 
 @custom_jvp
-def whiten(matrix: Array, factor: Array, columns: Inexact[Array, "n k"]) -> Inexact[Array, "n k"]:
-    """`L⁻¹ columns`, where the `factor` of `matrix` itself carries no derivative."""
-    return solve_lower(factor, columns)
-
-
-@whiten.def_jvp
-def _(primals: tuple[Array, Array, Array], tangents: Any) -> tuple[Array, Array]:
-    factor, whitened = with_derivative(*primals[:2]), whiten(*primals)
-    change = jnp.zeros_like(whitened) if tangents[2] is None else solve_lower(factor, tangents[2])
-    if tangents[0] is not None:
-        change -= matmul(adjoint(_relative_change(factor, tangents[0])), whitened)
-    return whitened, change
-
-
-@custom_jvp
 def with_derivative(matrix: Array, factor: Array) -> Array:
     """`factor` itself, with the derivative that it has as the Cholesky factor of `matrix`."""
     return factor

@@ -120,7 +120,9 @@ def test_natural_steps_reach_the_optimum_of_a_dense_bound(name):
 def test_the_bound_has_exact_derivatives_and_any_optimizer_finds_its_optimum(rng, x64):
     y = np.sin(X)
     free = gp.VariationalGP(kernels.RBF(), centers=X[::3], mean=gp.ConstantMean(), num_data=24)
-    params, rest = dk.partition(perturbed(free, rng, 0.1))
+    params, rest = dk.partition(
+        eqx.tree_at(lambda x: x._distribution.pull, perturbed(free, rng, 0.1), jnp.array(2.0))
+    )
     flat, unravel = jax.flatten_util.ravel_pytree(params)
     value = jax.jit(lambda flat: eqx.combine(unravel(flat), rest).elbo(X, y))
     slopes = [(value(flat + h) - value(flat - h)) / 2e-6 for h in 1e-6 * np.eye(len(flat))]
@@ -149,7 +151,7 @@ def test_a_gradient_passes_through_natural_steps(x64):
 
 
 @pytest.mark.slow
-def test_minibatches_and_streams_reach_the_collapsed_bound(rng, optimized, x64):
+def test_minibatches_and_streams_reach_the_collapsed_bound(rng, optimized, tolerance):
     inputs = rng.uniform(-3, 3, 2000)
     y = np.sin(2 * inputs) + 0.2 * rng.normal(size=2000)
     stream = list(zip(np.split(inputs, 20), np.split(y, 20), strict=True))

@@ -163,7 +163,8 @@ def variational():
     for prior in (dk.priors.Gamma(2, 1), dk.priors.LogNormal()):
         kernel = kernels.RBF() + dk.with_prior(kernels.RBF(), lambda k: k.variance, prior) * kernel
     build = functools.partial(gp.VariationalGP, kernel, centers=X[:4])
-    return [perturbed(build(likelihood=x), rng, 0.1) for x in (*likelihoods, gp.Softmax(3))]
+    models = [perturbed(build(likelihood=x), rng, 0.1) for x in (*likelihoods, gp.Softmax(3))]
+    return [dk.replace(model, lambda x: x._distribution.pull, 2.0) for model in models]
 
 
 def correlated(kernel, **options):
