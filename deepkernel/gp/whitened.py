@@ -67,16 +67,17 @@ class Distribution(eqx.Module):
         return self.weights + linalg.matmul(drift.T, factor).T
 
     def variances(self, features: Float[Array, "M N"]) -> Float[Array, "N latents"]:
-        def variance(factor: Array) -> Array:
-            return (linalg.solve_lower(factor, features) ** 2).sum(axis=0)
-
-        return each_latent(variance, self.factors).T
+        return (linalg.matmul(self._roots(), features[None]) ** 2).sum(axis=1).T
 
     def divergence(self, weights: Columns) -> Float[Array, ""]:
         """Kullback and Leibler's, from the prior."""
-        identity = jnp.eye(len(weights), dtype=weights.dtype)
-        logs = jnp.log(jnp.diagonal(self.factors, axis1=1, axis2=2).T ** 2)
-        return (self.variances(identity) - 1 + logs + weights**2).sum() / 2
+        logs = jnp.log(jnp.diagonal(self.factors, axis1=1, axis2=2) ** 2)
+        return ((self._roots() ** 2).sum(axis=1) - 1 + logs + weights.T**2).sum() / 2
+
+    def _roots(self) -> Float[Array, "latents M M"]:
+        """Of the covariance. Products with them are several times faster than solves."""
+        identity = jnp.eye(len(self.weights), dtype=self.factors.dtype)
+        return each_latent(lambda factor: linalg.solve_lower(factor, identity), self.factors)
 
 
 def _fixed_factor(matrix: Array) -> Array:
