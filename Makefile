@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-install test-floors lint
+.PHONY: demo test test-slow test-install test-floors test-defaults lint
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -18,6 +18,9 @@ test: $(VENV)/installed
 test-slow: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --quiet -m slow
 	$(BIN)/pytest --numprocesses 2 --quiet -m "rounding and not slow" --optimized
+
+test-defaults: $(VENV)/installed
+	$(BIN)/pytest --numprocesses 2 --quiet --full-defaults -k every_check_of_scikit_learn
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install

@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--optimized", action="store_true", help="compile as XLA does for users")
+    parser.addoption("--full-defaults", action="store_true", help="train as long as users do")
 
 
 def pytest_configure(config):

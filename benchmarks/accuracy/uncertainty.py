@@ -30,7 +30,12 @@ def ours(folder, name, split, likelihood):
         model = gp.VariationalGP.from_data(
             X, kernel, likelihood=likelihood, num_centers=64, key=key
         )
-        model = dk.fit(model, X, y, batch_size=256, steps=4000, progress=False, key=key).model
+        options = {"batch_size": 256, "steps": 4000, "progress": False, "key": key}
+        if isinstance(likelihood, gp.Heteroscedastic):  # which needs stopping early
+            held, kept = np.split(np.random.default_rng(0).permutation(len(X)), [len(X) // 10])
+            options |= {"validation": (X[held], y[held]), "patience": 20, "check_every": 200}
+            X, y = X[kept], y[kept]
+        model = dk.fit(model, X, y, **options).model
     return {
         "seconds": row["seconds"] + row["compile_seconds"],
         "rmse": rmse(model.predict(X_test), y_test),
@@ -53,7 +58,7 @@ def main(uci: Path, split: int = 0):
     print(describe_machine())
     for name in LARGE:
         rows = {"DKL": fresh("accuracy.uncertainty.theirs", uci, name, split)}
-        for likelihood in ("Gaussian", "StudentT"):
+        for likelihood in ("Gaussian", "StudentT", "Heteroscedastic"):
             rows[likelihood] = fresh("accuracy.uncertainty.ours", uci, name, split, likelihood)
         for model, row in rows.items():
             print(name, model, *(f"{key} {value:.3f}" for key, value in row.items()), flush=True)

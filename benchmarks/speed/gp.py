@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
+import equinox as eqx
 import jax
 import numpy as np
 import typer
@@ -77,17 +78,23 @@ def one_step(data, rows, noise, peer):
             key, kernel = jax.random.key(0), kernels.Matern52(np.full(8, 8**0.5))
             solver = gp.ConjugateGradients(key=key)
             model = gp.GaussianProcess(kernel, noise, mean=gp.ConstantMean(), solver=solver)
-            row |= {name: x[0] for name, x in dk.fit(model, X, y, steps=1, key=key).history.items()}
+            step = eqx.filter_value_and_grad(gp.negative_log_marginal_likelihood, has_aux=True)
+            (loss, terms), _ = jax.block_until_ready(eqx.filter_jit(step)(model, (X, y)))
+            row |= {"loss": loss, **terms}
         else:
             row["loss"] = iterative_step(X, y, noise, 8**0.5, peer == "KeOps")()
     return {name: round(float(value), 4) for name, value in row.items()}
 
 
+def exact_loss(data, rows):
+    X, y = (part[:rows] for part in load(data, "kin40k")[0])
+    model = gp.GaussianProcess(kernels.Matern52(np.full(8, 8**0.5)), 0.1)
+    return float(-model.log_marginal_likelihood(X, y) / rows)
+
+
 def iterative(data):
     """Without KeOps, GPyTorch holds several dense matrices, so it gets only a third of the rows."""
-    X, y = (part[:12_000] for part in load(data, "kin40k")[0])
-    model = gp.GaussianProcess(kernels.Matern52(np.full(8, 8**0.5)), 0.1)
-    print(f"12000 rows, Cholesky: loss {-model.log_marginal_likelihood(X, y) / len(X):.4f}")
+    print(f"12000 rows, Cholesky: loss {fresh('speed.gp.exact_loss', data, 12_000):.4f}")
     for rows, noise, peers in (
         (12_000, 0.1, ["dense"]),
         (36_000, 0.1, ["KeOps"]),

@@ -68,7 +68,7 @@ def test_a_killed_run_resumes_to_the_same_model():
         with subprocess.Popen([*command, "--out", "out", "--resume"]) as run:
             while not checkpoint.exists() or dk.load(checkpoint)["last"]["step"] < step:
                 assert run.poll() is None
-                time.sleep(0.01)
+                time.sleep(0.05)
             run.send_signal(signal.SIGSTOP)
             try:
                 assert (

@@ -170,7 +170,8 @@ def test_the_default_classifier_matches_an_svc_on_digits(optimized):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("estimator", [DeepRKHMRegressor(), DeepRKHMClassifier()], ids=repr)
-def test_every_check_of_scikit_learn(estimator, optimized):
-    results = check_estimator(estimator, on_fail=None, on_skip=None)
+@pytest.mark.parametrize("cls", [DeepRKHMRegressor, DeepRKHMClassifier])
+def test_every_check_of_scikit_learn(cls, optimized, request):
+    options = {} if request.config.getoption("full_defaults") else {"members": 2, "steps": 100}
+    results = check_estimator(cls(**options), on_fail=None, on_skip=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}
