@@ -72,6 +72,6 @@ def log_average(log_function: Callable[[Array], Array], mean: Array, variance: A
         ratios = (_FINEST * jnp.cosh(place)) ** 2 / (_FINEST**2 + (z[None] - centers) ** 2)
         return logs(z) + jnp.log(_STEP * _FINEST * jnp.cosh(place) / (ratios**2).sum(axis=0))
 
-    places = np.arange(-12, 12, _STEP).astype(dtype)
+    places = jnp.asarray(np.arange(-12, 12, _STEP), dtype)
     terms = jax.vmap(jax.vmap(term, (None, 0)), (0, None))(centers, places)
     return special.logsumexp(terms, axis=(0, 1)) - math.log(2 * math.pi) / 2
