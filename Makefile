@@ -20,7 +20,7 @@ test-slow: $(VENV)/installed
 	$(BIN)/pytest --numprocesses 2 --quiet -m "rounding and not slow" --optimized
 
 test-defaults: $(VENV)/installed
-	$(BIN)/pytest --numprocesses 2 --quiet --full-defaults -k every_check_of_scikit_learn
+	$(BIN)/pytest --numprocesses 2 --quiet --full-defaults --optimized -k every_check_of_scikit_learn
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install

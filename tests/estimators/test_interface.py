@@ -171,7 +171,7 @@ def test_the_default_classifier_matches_an_svc_on_digits(optimized):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cls", [DeepRKHMRegressor, DeepRKHMClassifier])
-def test_every_check_of_scikit_learn(cls, optimized, request):
+def test_every_check_of_scikit_learn(cls, request):
     options = {} if request.config.getoption("full_defaults") else {"members": 2, "steps": 100}
     results = check_estimator(cls(**options), on_fail=None, on_skip=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] != "passed"} == {}
