@@ -13,10 +13,10 @@ import optax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from .. import algebras, gp, kernels
+from ..gp.observations import padded
 from ..layers import KernelLayer
 from ..models import Scaler, Warp
 from ..parameters import replace
-from ..programs import size_class
 from ..training import fit
 from .tails import LONE_SHARE, evening_warp
 
@@ -104,8 +104,8 @@ def exact_layer(process: gp.GaussianProcess, X: np.ndarray, y: np.ndarray) -> Ke
 
 def _padded(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Filled up to a coarse size class with rows that are not observed."""
-    places = np.arange(size_class(len(X), per_doubling=4))
-    return X[places % len(X)], y[places % len(X)], {"observed": places < len(X)}
+    (X, y), is_own = padded((X, y), per_doubling=4)
+    return X, y, {"observed": is_own}
 
 
 def _evidence(process: gp.GaussianProcess, X: Any, y: Any, extras: dict[str, Any]) -> Array:

@@ -94,10 +94,10 @@ def _by_row(values: Any, y: Any, name: str) -> Any:
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def padded(columns: Any) -> tuple[Any, Bool[np.ndarray, " n"]]:
+def padded(columns: Any, per_doubling: int = 16) -> tuple[Any, Bool[np.ndarray, " n"]]:
     """Each array filled up to its size class with copies, and which rows are its own."""
     count = len(jax.tree.leaves(columns)[0])
-    places = np.arange(size_class(count, per_doubling=16))
+    places = np.arange(size_class(count, per_doubling))
     return jax.tree.map(lambda x: np.asarray(x)[places % count], columns), places < count
 
 

@@ -111,6 +111,7 @@ class Estimate(Printable):
 
 
 class Iterative(Inference):
+    system: IterativeSystem  # pyright: ignore
     solver: ConjugateGradients
 
     def __init__(self, problem: Problem, solver: ConjugateGradients, tolerance: float) -> None:
@@ -121,20 +122,19 @@ class Iterative(Inference):
                 "An iterative solver needs a scalar kernel, real data, and outputs that share "
                 "their noise and their missing rows. Give each output a model of its own."
             )
-        self.solver, self.system = solver, solver._system(kernel, X, noise, scales, tolerance)
+        self.solver = solver
+        self.system = solver._system(kernel, X, noise, scales, tolerance)  # pyright: ignore
 
     def posterior(self) -> Posterior:
         kernel, X, y, noise, scales = self.problem
-        weights, search = self._iterative.solution(self._scaled(y).reshape(len(y), -1))
+        weights, search = self.system.solution(self._scaled(y).reshape(len(y), -1))
         parts = {"_scales": scales, "_solver": self.solver, "_convergence": Convergence._of(search)}
         coefficients = self._scaled(weights.reshape(y.shape))
         return Posterior(kernel, X, coefficients, noise, self.system, **parts)
 
     def log_marginal_likelihood(self) -> Estimate:
         y, key = self._scaled(self.problem.y), jax.random.fold_in(self.solver.key, 1)
-        energy, error, search = self._iterative.energy(
-            y.reshape(len(y), -1), key, self.solver.probes
-        )
+        energy, error, search = self.system.energy(y.reshape(len(y), -1), key, self.solver.probes)
         return Estimate(self._log_density(energy, False), error / 2, Convergence._of(search))
 
     def _left_out(self) -> NoReturn:
@@ -144,10 +144,6 @@ class Iterative(Inference):
         return jnp.where(added > 0, jnp.inf, 0)  # unknown
 
     likelihood_sensitivity = fit_sensitivity
-
-    @property
-    def _iterative(self) -> Any:
-        return self.system
 
 
 def _nystrom_features(kernel: Any, X: Array, Z: Array) -> Float[Array, "n rank"]:
