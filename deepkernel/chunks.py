@@ -133,13 +133,14 @@ def in_chunks(function: Function, X: Any, size: int) -> Any:
             raise NotFinite(start + error.args[0], *error.args[1:]) from None
 
     # Each chunk is launched before the one before it is fetched, so the device does not idle.
-    launched, wholes = itertools.chain(map(launch, range(0, max(len(X), 1), size)), [(0, ())]), None
+    count, wholes = X.shape[0], None
+    launched = itertools.chain(map(launch, range(0, max(count, 1), size)), [(0, ())])
     for (start, chunk), _ in itertools.pairwise(launched):
         chunk = jax.tree.map(np.asarray, chunk)
         if wholes is None:
-            wholes = jax.tree.map(lambda x: np.empty((len(X), *x.shape[1:]), x.dtype), chunk)
+            wholes = jax.tree.map(lambda x: np.empty((count, *x.shape[1:]), x.dtype), chunk)
         for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(chunk), strict=True):
-            part = whole[start : start + size] = part[: len(X) - start]
+            part = whole[start : start + size] = part[: count - start]
             if part.dtype.kind != "U" and not np.isfinite(part).all():
                 raise NotFinite(start + np.argwhere(~np.isfinite(part))[0, 0])
     return wholes

@@ -8,9 +8,9 @@ from typing import Annotated, Any, NoReturn
 import numpy as np
 import typer
 
+from ..cells import Decimal, Thousands
 from ..checks import NumericalError, require_choice
 from ..datasets import read_array, read_table, write_predictions
-from ..datasets.cells import Decimal, Thousands
 from ..datasets.tables import Table
 from ..models import DeepRKHM
 from ..protocol import Finished

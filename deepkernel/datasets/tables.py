@@ -9,7 +9,7 @@ from typing import Self
 import duckdb
 import numpy as np
 
-from .cells import Decimal, Notation, Thousands, missing_labels, readings, two_spellings
+from ..cells import Decimal, Notation, Thousands, missing_labels, readings, two_spellings
 from .delimited import LAYOUT_REMEDY, connect, literal_name, read_cells
 
 Column = str | int

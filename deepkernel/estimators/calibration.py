@@ -6,57 +6,88 @@ import numpy as np
 from jaxtyping import Float
 from scipy import optimize, special
 
+from .predictors import Spread
+
 _INTERVAL = 0.95
+_LEVELS = 65
+_PRIOR_ROWS = 20  # of normal errors, beside the held-out ones
+
+Weights = Float[np.ndarray, " n"]
 
 
 def mean_weights(
     terms: Float[np.ndarray, "n terms"],
     y: Float[np.ndarray, " n"],
     start: Float[np.ndarray, " terms"],
+    weights: Weights,
 ) -> Float[np.ndarray, " terms"]:
     """Nonnegative least squares, with a pull toward `start` that matters where rows are few."""
+    terms, y = terms * np.sqrt(weights)[:, None], y * np.sqrt(weights)
     pull = 2 * np.sqrt(np.mean((terms @ start - y) ** 2) + 1e-12)
     system = np.vstack([terms, pull * np.eye(len(start))])
     return optimize.nnls(system, np.concatenate([y, pull * start]))[0]
 
 
 def variance_weights(
-    terms: Float[np.ndarray, "n terms"], errors: Float[np.ndarray, " n"]
+    terms: Float[np.ndarray, "n terms"], errors: Float[np.ndarray, " n"], weights: Weights
 ) -> Float[np.ndarray, " terms"]:
     """The positive mix of `terms` under which `errors` are likeliest. The first term is 1."""
-    squares = errors**2 + 1e-12
-    units = squares.mean() / (terms.mean(axis=0) + 1e-30)
+    squares, weights = errors**2 + 1e-12, weights / weights.sum()
+    units = weights @ squares / (weights @ terms + 1e-30)
 
     def deviance(shares: np.ndarray) -> tuple[float, np.ndarray]:
         variance = terms @ (units * shares)
-        slope = (1 - squares / variance) / variance
-        return np.mean(np.log(variance) + squares / variance), units * (slope @ terms) / len(terms)
+        slope = weights * (1 - squares / variance) / variance
+        return weights @ (np.log(variance) + squares / variance), units * (slope @ terms)
 
     # With few rows, the constant keeps a large share.
     bounds = [(20 / (20 + len(terms)), None)] + [(0, None)] * (len(units) - 1)
     start = np.eye(len(units))[0]
-    weights = units * optimize.minimize(deviance, start, jac=True, bounds=bounds).x
+    mix = units * optimize.minimize(deviance, start, jac=True, bounds=bounds).x
     # Under heavy tails, the likeliest variance gives intervals that cover too much or too little.
     slack = max(0.01, 2 * math.sqrt(_INTERVAL * (1 - _INTERVAL) / len(terms)))
     levels = np.clip([_INTERVAL - slack, _INTERVAL + slack], 0, 1)
-    low, high = np.quantile(squares / (terms @ weights), levels) / special.chdtri(1, 1 - _INTERVAL)
-    return weights * np.clip(1, low, high if levels[1] < 1 else np.inf)
+    low, high = _quantiles(squares / (terms @ mix), levels, weights) / special.chdtri(
+        1, 1 - _INTERVAL
+    )
+    return mix * np.clip(1, low, high if levels[1] < 1 else np.inf)
+
+
+def spread(
+    scores: Float[np.ndarray, "n k"], weights: Weights, floor: np.ndarray, least: np.ndarray
+) -> Spread:
+    """From errors in standard deviations. With few of them, it stays near the normal law."""
+    rows = weights.sum() ** 2 / (weights**2).sum()
+    reach = max(1.0, -float(special.ndtri(min(3 / rows, 0.5))))  # three rows lie beyond
+    normal = np.linspace(-reach, reach, _LEVELS)
+    found = np.column_stack([_quantiles(x, special.ndtr(normal), weights) for x in scores.T])
+    trust = rows / (rows + _PRIOR_ROWS)
+    return Spread(trust * found + (1 - trust) * normal[:, None], reach, floor, least)
+
+
+def _quantiles(values: np.ndarray, levels: np.ndarray, weights: Weights) -> np.ndarray:
+    """A new value falls into each gap between these, and beyond each end, equally often."""
+    order, even = np.argsort(values), weights.mean()
+    places = (weights[order].cumsum() + (even - weights[order]) / 2) / (weights.sum() + even)
+    return np.interp(levels, places, values[order])
 
 
 def logit_weights(
     terms: Float[np.ndarray, "n classes terms"],
     one_hot: Float[np.ndarray, "n classes"],
     start: Float[np.ndarray, " terms"],
+    log_shares: Float[np.ndarray, " classes"],
+    weights: Weights,
 ) -> tuple[Float[np.ndarray, " terms"], Float[np.ndarray, " classes"]]:
-    """The likeliest nonnegative weights and biases, under a unit Gaussian prior around `start`."""
+    """The likeliest nonnegative weights and biases, under a unit Gaussian prior around these."""
     count, classes = len(start), one_hot.shape[1]
-    center = np.concatenate([start, np.zeros(classes)])
+    center = np.concatenate([start, log_shares])
 
     def cost(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         logs = special.log_softmax(terms @ parameters[:count] + parameters[count:], axis=1)
-        excess, moves = np.exp(logs) - one_hot, parameters - center
+        excess, moves = weights[:, None] * (np.exp(logs) - one_hot), parameters - center
         slope = np.concatenate([np.einsum("ik,ikt->t", excess, terms), excess.sum(axis=0)])
-        return (moves**2).sum() / 2 - (one_hot * logs).sum(), moves + slope
+        return (moves**2).sum() / 2 - weights @ (one_hot * logs).sum(axis=1), moves + slope
 
     bounds = [(0, None)] * count + [(None, None)] * classes
     found = optimize.minimize(cost, center, jac=True, bounds=bounds).x

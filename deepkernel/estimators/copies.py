@@ -1,5 +1,7 @@
 """Rows that repeat one another. Fitted on one and tested on its copy, a model would seem exact."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components
@@ -37,12 +39,12 @@ def first_rows(groups: Groups) -> Int[np.ndarray, " groups"]:
     return np.unique(groups, return_index=True)[1]
 
 
-def group_means(values: Float[np.ndarray, "n k"], groups: Groups) -> np.ndarray:
+def group_means(values: Float[np.ndarray, "n k"], groups: Groups, weights: Any = 1) -> np.ndarray:
     """Exactly the value, where a group has only one."""
-    first, counts = values[first_rows(groups)], np.bincount(groups)
+    first, weights = values[first_rows(groups)], np.broadcast_to(weights, len(groups))
     offsets = np.zeros(first.shape)
-    np.add.at(offsets, groups, values - first[groups])
-    return first + offsets / counts[:, None]
+    np.add.at(offsets, groups, weights[:, None] * (values - first[groups]))
+    return first + offsets / np.bincount(groups, weights)[:, None]
 
 
 def _with_one_column_changed(X: np.ndarray, y: np.ndarray) -> Groups:
@@ -109,8 +111,12 @@ def _repeated_share(groups: Groups) -> float:
     return 1 - (groups.max() + 1) / len(groups)
 
 
-def _numbered(rows: np.ndarray) -> Groups:
+def sorted_rows(rows: np.ndarray) -> Int[np.ndarray, " n"]:
+    """A number for each distinct row, whatever their order."""
     rows = np.ascontiguousarray(rows + 0.0)  # −0 becomes 0
-    keys = rows.view(f"V{rows[0].nbytes}").ravel()
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first))[inverse]
+    return np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_inverse=True)[1]
+
+
+def _numbered(rows: np.ndarray) -> Groups:
+    numbers = sorted_rows(rows)
+    return np.argsort(np.argsort(first_rows(numbers)))[numbers]

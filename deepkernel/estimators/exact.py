@@ -1,128 +1,154 @@
-"""One layer in closed form: a Gaussian process, which is hard to beat on few or noisy rows."""
+"""Single layers in closed form: Gaussian processes, which are hard to beat on few rows.
 
-import dataclasses
+They are solved by SciPy, which compiles nothing and so can work while the networks compile.
+"""
+
 import math
-import operator
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Float, Int
+from scipy import linalg, optimize
 
-from .. import algebras, gp, kernels
-from ..gp.observations import padded
+from .. import algebras, kernels
 from ..layers import KernelLayer
-from ..models import Scaler, Warp
-from ..parameters import replace
-from ..training import fit
-from .tails import LONE_SHARE, evening_warp
+from ..programs import size_class
+from .blend import ExactLayer, Ranks
 
-_TUNING_ROWS = 512
-_MOST_TRIALS = 32  # columns that are tried without their warp
-_FARTHEST = 10  # standard deviations
-_STEPS = 50
+_TUNING_ROWS, _ENOUGH_ROWS = 640, 400
+_EVALUATIONS = 25
 _SPREAD_PRIOR = 0.25  # precision of the log lengthscales around their mean
-_OPTIMIZER = optax.adam(optax.cosine_decay_schedule(0.2, _STEPS, alpha=0.1))
+_LEAST_NOISE = 3e-5  # of the variance; in float32 a factor needs it
 
 
-def choose_scaler(X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"]) -> Scaler:
-    """A scale for each input, after a warp of those with far values. Each choice gives way to
-    another that makes `y` far likelier.
+class Family(NamedTuple):
+    kernel: type[kernels.Stationary]
+    profile: Callable[[np.ndarray], np.ndarray]  # of the distance r
+    slope: Callable[[np.ndarray], np.ndarray]  # −profile′(r)/r
 
-    The plain values suit a target that grows with them. One scale for all inputs suits those with
-    one unit, such as pixels, where a scale for each blows up the rare ones.
+
+_ROOT = math.sqrt(5)
+SMOOTH = Family(
+    kernels.Matern52,
+    lambda r: (1 + r * (_ROOT + 5 / 3 * r)) * np.exp(-_ROOT * r),
+    lambda r: 5 / 3 * (1 + _ROOT * r) * np.exp(-_ROOT * r),
+)
+ROUGH = Family(kernels.Matern12, lambda r: np.exp(-r), lambda r: np.exp(-r) / np.maximum(r, 1e-3))
+
+
+class Process(NamedTuple):
+    """Its `logs` are those of the noise's share, and then of a lengthscale for each source."""
+
+    family: Family
+    X: Float[np.ndarray, "n d"]
+    y: Float[np.ndarray, "n k"]
+    weights: Float[np.ndarray, " n"]
+    sources: Int[np.ndarray, " d"]
+
+    def on(self, rows: np.ndarray | slice) -> "Process":
+        return self._replace(X=self.X[rows], y=self.y[rows], weights=self.weights[rows])
+
+    def start(self, reach: float = 2) -> np.ndarray:
+        lengthscale = reach * math.sqrt(self.X.var(axis=0).sum()) or 1
+        return np.log([0.1, *[lengthscale] * (self.sources.max() + 1)])
+
+    def cost(self, logs: np.ndarray) -> tuple[float, np.ndarray]:
+        """The negative log likelihood of one target, at the likeliest variance, and its slope."""
+        points, distances, inverse, log_determinant = self._inverted(logs)
+        coefficients = inverse @ self.y
+        fit = float(np.vdot(coefficients, self.y)) + 1e-12
+        excess = (inverse - coefficients @ coefficients.T * (len(points) / fit)) / 2
+        noise = math.exp(logs[0]) * np.diagonal(excess) @ (1 / self.weights)
+        excess *= self.family.slope(distances)
+        np.fill_diagonal(excess, 0)
+        by_input = 2 * (excess.sum(axis=1) @ points**2 - (points * (excess @ points)).sum(axis=0))
+        value = (len(points) * math.log(fit) + log_determinant) / 2
+        return value, np.array([noise, *np.bincount(self.sources, by_input)])
+
+    def tuned(self) -> np.ndarray:
+        def posterior(logs: np.ndarray) -> tuple[float, np.ndarray]:
+            value, slope = self.cost(logs)
+            spread = np.array([0, *(logs[1:] - logs[1:].mean())])
+            return value + _SPREAD_PRIOR * spread @ spread / 2, slope + _SPREAD_PRIOR * spread
+
+        start = self.start()
+        bounds = [(math.log(_LEAST_NOISE), 7), *((log - 7, log + 5) for log in start[1:])]
+        scale = 4 / len(self.X)  # which makes the first step about as long as is needed
+        return optimize.minimize(
+            lambda logs: tuple(scale * part for part in posterior(logs)),
+            start,
+            jac=True,
+            bounds=bounds,
+            options={"maxfun": _EVALUATIONS, "ftol": 1e-4},
+        ).x
+
+    def solved(self, logs: np.ndarray, held: Sequence[np.ndarray]) -> tuple[np.ndarray, list]:
+        """The coefficients, and each fold's predictions from the other rows, by one inverse."""
+        inverse = self._inverted(logs)[2]
+        coefficients = inverse @ self.y
+        errors = (np.linalg.solve(inverse[np.ix_(x, x)], coefficients[x]) for x in held)
+        return coefficients, [self.y[x] - error for x, error in zip(held, errors, strict=True)]
+
+    def layer(self, logs: np.ndarray, coefficients: np.ndarray) -> KernelLayer:
+        """The posterior mean. The centers that fill it up to its size class have no weight."""
+        algebra = algebras.Diagonal(self.y.shape[1])
+        kernel = self.family.kernel(np.exp(logs[1:])[self.sources])
+        padding = (0, size_class(len(self.X), per_doubling=4) - len(self.X)), (0, 0)
+        arrays = jax.device_put([np.pad(x, padding) for x in (coefficients, self.X)])
+        return KernelLayer(kernels.Separable(kernel, algebra=algebra), algebra, *arrays)
+
+    def _inverted(self, logs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+        wide = (self.X - self.X.mean(axis=0)) / np.exp(logs[1:])[self.sources]
+        squares = (wide**2).sum(axis=1, keepdims=True)
+        left = np.hstack([-2 * wide, squares, np.ones_like(squares)])
+        distances = (left @ np.hstack([wide, left[:, :-3:-1]]).T).astype(self.X.dtype)
+        np.sqrt(np.maximum(distances, 0, out=distances), out=distances)
+        np.minimum(distances, 12, out=distances)  # what lies beyond would only underflow, slowly
+        factor, invert = linalg.get_lapack_funcs(("potrf", "potri"), [distances])
+        noise = np.maximum(math.exp(logs[0]) / self.weights, _LEAST_NOISE)
+        while True:
+            gram = self.family.profile(distances)
+            np.fill_diagonal(gram, 1 + noise)
+            root, failure = factor(gram.T, overwrite_a=True)
+            if not failure:
+                break
+            noise = 4 * noise
+        log_determinant = 2 * float(np.log(np.diagonal(root)).sum(dtype=float))
+        inverse = invert(root, overwrite_c=True)[0]
+        return (
+            wide.astype(self.X.dtype),
+            distances,
+            inverse + np.triu(inverse, 1).T,
+            log_determinant,
+        )
+
+
+def exact_layers(
+    X: np.ndarray, y: np.ndarray, weights: np.ndarray, sources: np.ndarray, held: list[np.ndarray]
+) -> list[Callable[[], tuple[ExactLayer, list[np.ndarray]]]]:
+    """Jobs that each give a layer, and its predictions for the `held` rows from the others.
+
+    One is smooth, with a lengthscale for each column. One is rough, with a single one, on ranks.
     """
-    rows = slice(_TUNING_ROWS)
-
-    def likelier(usual: Scaler, other: Scaler, lengthscales: tuple[float, ...] = (2,)) -> Scaler:
-        evidence = [
-            max(
-                _evidence(_prior(X.shape[1], lengthscale), *_padded(inputs, y[rows]))
-                for lengthscale in lengthscales
-            )
-            for inputs in (training_inputs(scaler, X[rows], y.dtype) for scaler in (usual, other))
-        ]
-        return other if evidence[1] > evidence[0] + 0.01 * y[rows].size else usual
-
-    warp = evening_warp(X)
-    for column in () if warp is None else warp.columns[:_MOST_TRIALS]:
-        assert warp is not None
-        others = warp.columns != column
-        fewer = jax.tree.map(operator.itemgetter(others), warp) if others.any() else None
-        # What a warp uncovers may be too fine for a long lengthscale to see.
-        warp = likelier(_standardizing(X[rows], warp), _standardizing(X[rows], fewer), (2, 1)).warp
-    own = _standardizing(X, warp)
-    if X.shape[1] <= 16:  # few enough for training to find each one's scale
-        return own
-    deviation = np.sqrt(np.mean((own.scale * own.apply(X).std(axis=0)) ** 2)) or 1.0
-    return likelier(own, dataclasses.replace(own, scale=np.full_like(own.scale, deviation)))
+    ranks = Ranks.from_data(X)
+    smooth = Process(SMOOTH, X, y, weights, sources)
+    rough = Process(ROUGH, ranks.apply(X).astype(X.dtype), y, weights, np.zeros_like(sources))
+    return [lambda: _fitted(smooth, None, held), lambda: _fitted(rough, ranks, held)]
 
 
-def _standardizing(X: np.ndarray, warp: Warp | None) -> Scaler:
-    if warp is None:
-        return Scaler.from_data(X)
-    X = warp.apply(X)
-    # A logarithm still leaves the farthest cells too far to have a say in the scale.
-    low, high = np.quantile(
-        X[:, warp.columns], [LONE_SHARE, 1 - LONE_SHARE], axis=0, method="inverted_cdf"
-    )
-    margin = np.where(high > low, high - low, np.inf)
-    X[:, warp.columns] = np.clip(X[:, warp.columns], low - margin, high + margin)
-    return dataclasses.replace(Scaler.from_data(X), warp=warp)
-
-
-def training_inputs(scaler: Scaler, X: np.ndarray, dtype: Any) -> np.ndarray:
-    """Scaled, with the farthest warped cells drawn in, lest they spread a network's centers."""
-    X = scaler.apply(X)
-    if scaler.warp is not None:
-        X[:, scaler.warp.columns] = np.clip(X[:, scaler.warp.columns], -_FARTHEST, _FARTHEST)
-    return X.astype(dtype)
-
-
-def tuned_process(
-    X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"], key: PRNGKeyArray, *, isotropic: bool
-) -> gp.GaussianProcess:
-    """The likeliest hyperparameters on a subsample, with one lengthscale or one for each input."""
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    rows = rng.permutation(len(X))[:_TUNING_ROWS]
-    objective = _NegativeLogPosterior(jnp.asarray(isotropic))
-    options = {"optimizer": _OPTIMIZER, "steps": _STEPS, "progress": False, "key": key}
-    *data, extras = _padded(X[rows], y[rows])
-    return fit(_prior(X.shape[1]), *data, extras=extras, objective=objective, **options).model
-
-
-def exact_layer(process: gp.GaussianProcess, X: np.ndarray, y: np.ndarray) -> KernelLayer:
-    """The posterior mean. The centers that fill it up to its size class have no weight."""
-    algebra, (X, y, extras) = algebras.Diagonal(y.shape[1]), _padded(X, y)
-    kernel = kernels.Separable(process.kernel, algebra=algebra)
-    weights = process.condition(X, y, **extras).coefficients
-    return KernelLayer(kernel, algebra, weights, jax.device_put(X))
-
-
-def _padded(X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """Filled up to a coarse size class with rows that are not observed."""
-    (X, y), is_own = padded((X, y), per_doubling=4)
-    return X, y, {"observed": is_own}
-
-
-def _evidence(process: gp.GaussianProcess, X: Any, y: Any, extras: dict[str, Any]) -> Array:
-    return process.log_marginal_likelihood(X, y, **extras)
-
-
-def _prior(inputs: int, lengthscale: float = 2) -> gp.GaussianProcess:
-    lengthscales = np.full(inputs, lengthscale * math.sqrt(inputs))
-    return gp.GaussianProcess(kernels.Matern52(lengthscales), 0.2)
-
-
-class _NegativeLogPosterior(eqx.Module):
-    isotropic: Bool[Array, ""]  # an array, so that both kinds share a compilation
-
-    def __call__(self, model: gp.GaussianProcess, batch: Any, *, key: Any = None) -> Array:
-        logs = jnp.log(model.kernel.lengthscale)
-        logs = jnp.where(self.isotropic, logs.mean(), logs)  # equal slopes keep them equal
-        model = replace(model, lambda model: model.kernel.lengthscale, jnp.exp(logs))
-        prior = _SPREAD_PRIOR * ((logs - logs.mean()) ** 2).sum() / 2
-        return (prior - _evidence(model, *batch) / batch[1].shape[1]) / batch[2]["observed"].sum()
+def _fitted(
+    process: Process, ranks: Ranks | None, held: list[np.ndarray]
+) -> tuple[ExactLayer, list[np.ndarray]]:
+    everything = np.arange(len(process.X))
+    spare = np.delete(everything, np.concatenate(held))
+    # Many lengthscales would overfit the held-out rows. Two numbers cannot.
+    if len(spare) >= _ENOUGH_ROWS or not process.sources.any():
+        logs = process.on((spare if process.sources.any() else everything)[:_TUNING_ROWS]).tuned()
+        coefficients, predictions = process.solved(logs, held)
+    else:
+        each = [process.on(np.delete(everything, x)[:_ENOUGH_ROWS]).tuned() for x in held]
+        predictions = [process.solved(x, [rows])[1][0] for x, rows in zip(each, held, strict=True)]
+        coefficients = process.solved(logs := np.mean(each, axis=0), [])[0]
+    return ExactLayer(process.layer(logs, coefficients), ranks), predictions

@@ -1,95 +1,172 @@
 """The members of a blend, each fitted without some rows that it is then weighed on."""
 
-import dataclasses
+import math
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
+from scipy import special
 
-from ..checks import host_samples
-from ..models import DeepRKHM, Scaler
-from ..training.validation import EarlyStopping
-from .blend import Estimates, Member, outputs_and_views
-from .exact import choose_scaler, exact_layer, training_inputs, tuned_process
+from ..models import DeepRKHM
+from .blend import Estimates, ExactLayer, Member, outputs_and_views
+from .crew import Crew
+from .exact import exact_layers
 from .kriging import LocalKriging
-from .recipe import SMALL_DATA, Recipe
+from .recipe import SMALL_DATA, Data, Recipe
 
-_HELD_SHARE = 10  # a member holds out one row in so many
-_MOST_HELD = 1500
+_MOST_HELD = 2500
+_TRUSTED_ROWS = 500  # held out, which tell when to stop
+_PATIENCE = 4  # snapshots
+_SHALLOW_ROWS = 2000  # from which a shallow network is worth its compilation
 _REMEMBERED_ROWS = 100_000
 _SPACINGS_PER_LENGTHSCALE = 2.5
+_PROBED_ROWS, _PROBED_AT_ONCE = 128, 64  # the latter counts columns
 
 
 class Fitted(NamedTuple):
     members: tuple[Member, ...]
-    inputs: Scaler
+    exact: tuple[ExactLayer, ...]
     held_rows: np.ndarray
-    estimates: Estimates  # at those rows, each by the member that held it out
+    estimates: Estimates  # at those rows, each from the rows outside its fold
 
     @property
-    def even_weights(self) -> Float[np.ndarray, " terms"]:
-        """The plain mean of the models, with no correction."""
-        member = self.members[0]
-        is_model = np.array([1, *[0] * len(member.corrections), *[1] * len(member.exact)])
-        return is_model / is_model.sum()
+    def is_correction(self) -> Float[np.ndarray, " terms"]:
+        networks, terms = 1 + (self.members[0].shallow is not None), self.estimates.means.shape[2]
+        return np.isin(np.arange(terms), range(networks, terms - len(self.exact)))
+
+
+class _Run(NamedTuple):
+    networks: list[DeepRKHM]  # as training went on
+    losses: list[float]  # on its held-out rows
+
+
+def planned_steps(recipe: Recipe, rows: int) -> int:
+    return recipe.members * sum(kind.steps for kind in _kinds(recipe, rows))
+
+
+def _kinds(recipe: Recipe, rows: int) -> list[Recipe]:
+    return [recipe, recipe.shallow] if rows >= _SHALLOW_ROWS and recipe.depth > 1 else [recipe]
 
 
 def fit_members(
-    X: Float[np.ndarray, "n d"], y: Float[np.ndarray, "n k"], recipe: Recipe, seed: int
+    data: Data, sources: np.ndarray, folds: np.ndarray, recipe: Recipe, seed: int, crew: Crew
 ) -> Fitted:
-    """For raw inputs and standardized targets."""
-    order = np.random.default_rng(seed).permutation(len(X))
-    X, y = X[order], host_samples(y[order], "y")
-    inputs = choose_scaler(X, y)
-    X = training_inputs(inputs, X, y.dtype)
-
-    count = max(1, min(len(X) // max(recipe.members, _HELD_SHARE), _MOST_HELD))
-    held = np.arange(recipe.members * count).reshape(recipe.members, count) % len(X)
-    members = _trained(X, y, held, recipe, jax.random.key(seed))
-    each = [member.estimates(X[rows]) for member, rows in zip(members, held, strict=True)]
+    """For shuffled rows. `sources` has the table's column for each input."""
+    fold_of = np.arange(recipe.members) % (folds.max() + 1)
+    held = [np.flatnonzero(folds == fold)[:_MOST_HELD] for fold in fold_of]
+    kept = [np.flatnonzero(folds != fold) if folds.any() else held[0] for fold in fold_of]
+    keys = jax.random.split(jax.random.key(seed), recipe.members)
+    targets = data.y if data.log_shares is None else _standardized(data)
+    jobs = [
+        (kind, data, rows, held_rows, key, crew)
+        for kind in _kinds(recipe, len(folds))
+        for rows, held_rows, key in zip(kept, held, keys, strict=True)
+    ]
+    # While the first network compiles, the others could only wait for it.
+    runs, exact = [crew.start(_run, *jobs[0])], []
+    if len(folds) <= SMALL_DATA:
+        whole = [np.flatnonzero(folds == fold) for fold in fold_of]
+        exact = list(map(crew.start, exact_layers(data.X, targets, data.weights, sources, whole)))
+    runs += [crew.start(_run, *job) for job in jobs[1:]]
+    networks = [_best(runs[at : at + len(held)]) for at in range(0, len(runs), len(held))]
+    fitted = [
+        crew.start(_member, own, data, targets, rows, held_rows)
+        for *own, rows, held_rows in zip(*networks, kept, held, strict=True)
+    ]
+    members, each = zip(*(member.result() for member in fitted), strict=True)
     estimates = jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float), *each)
-    return Fitted(members, inputs, order[held.ravel()], estimates)
+    layers = [job.result() for job in exact]
+    means = [np.concatenate([x[:_MOST_HELD] for x in parts]) for _, parts in layers]
+    exact = tuple(layer for layer, _ in layers)
+    return Fitted(members, exact, np.concatenate(held), estimates.with_means(means))
 
 
-def _trained(
-    X: np.ndarray, y: np.ndarray, held: np.ndarray, recipe: Recipe, key: jax.Array
-) -> tuple[Member, ...]:
-    keys = jax.random.split(key, len(held))
-    kept = [np.delete(np.arange(len(X)), rows) for rows in held]
-    runs = recipe.train_all([(X[rows], y[rows], key) for rows, key in zip(kept, keys, strict=True)])
-    # All stop at one step, since the rows that one member holds out are too few to tell the best.
-    stopping = EarlyStopping()
-    for check, networks in enumerate(zip(*runs, strict=True)):
-        pairs = zip(networks, held, strict=True)
-        errors = [np.mean((outputs_and_views(f, X[rows])[0] - y[rows]) ** 2) for f, rows in pairs]
-        stopping = stopping.scored(check, networks, float(np.sum(errors)))
-
-    # Three numbers cannot overfit, so these are tuned once, where lengthscales by input are not.
-    isotropic = None
-    if len(X) <= SMALL_DATA:
-        isotropic = tuned_process(X[kept[0]], y[kept[0]], key, isotropic=True)
-    members = []
-    for network, rows, held_rows, key in zip(stopping.best, kept, held, keys, strict=True):
-        data, exact = (X[rows], y[rows]), ()
-        if isotropic is not None:
-            processes = tuned_process(*data, key, isotropic=False), isotropic
-            exact = tuple(exact_layer(process, *data) for process in processes)
-        members.append(Member(network, _corrections(network, *data, X[held_rows]), exact))
-    return tuple(members)
+def _standardized(data: Data) -> np.ndarray:
+    """Centered shares, with one scale for all classes."""
+    centered = data.y - np.average(data.y, axis=0, weights=data.weights)
+    return (centered / (centered.std() or 1)).astype(data.y.dtype)
 
 
-def _corrections(
-    network: DeepRKHM, X: np.ndarray, y: np.ndarray, new_X: np.ndarray
-) -> tuple[LocalKriging, ...]:
-    """Their lengthscales follow the distance from new rows to the nearest training rows."""
-    X, y = X[-_REMEMBERED_ROWS:], y[-_REMEMBERED_ROWS:]
-    outputs, views = outputs_and_views(network, X)
-    residuals, one = jax.device_put((y - outputs, np.ones((), outputs.dtype)))
-    unscaled = tuple(LocalKriging(jax.device_put(view), residuals, one) for view in views)
-    spacings = np.median(Member(network, unscaled).estimates(new_X[:256]).distances, axis=0)
-    lengthscales = np.maximum(_SPACINGS_PER_LENGTHSCALE * spacings, 1e-3).astype(one.dtype)
-    return tuple(
-        dataclasses.replace(kriging, lengthscale=jax.device_put(lengthscale))
-        for kriging, lengthscale in zip(unscaled, lengthscales, strict=True)
-    )
+def _run(
+    recipe: Recipe, data: Data, kept: np.ndarray, held: np.ndarray, key: jax.Array, crew: Crew
+) -> _Run:
+    run, held_out, done = _Run([], []), data.on(held), 0
+
+    def report(step: int, network: DeepRKHM | None) -> bool:
+        nonlocal done
+        crew.advance(step - done)
+        done = step
+        if network is not None:
+            run.networks.append(network)
+            run.losses.append(_loss(outputs_and_views(network, held_out.X)[0], held_out))
+        stale = len(run.losses) - 1 - int(np.argmin(run.losses or [0]))
+        return crew.stopped.is_set() or (len(held) >= _TRUSTED_ROWS and stale >= _PATIENCE)
+
+    recipe.train(data.on(kept), key, report)
+    crew.advance(recipe.steps - done)
+    return run
+
+
+def _loss(outputs: np.ndarray, data: Data) -> float:
+    """For targets, not the squared error: a few far rows would decide when to stop."""
+    if data.log_shares is None:
+        by_row = np.abs(outputs - data.y).mean(axis=1) ** 1.5
+    else:
+        by_row = -(data.y * special.log_softmax(outputs + data.log_shares, axis=1)).sum(axis=1)
+    return float(by_row @ data.weights)
+
+
+def _best(jobs: list[Future]) -> list[DeepRKHM]:
+    """All from one step, since the rows that one member holds out are too few to tell the best."""
+    runs: list[_Run] = [job.result() for job in jobs]
+    best = np.argmin([sum(losses) for losses in zip(*(run.losses for run in runs), strict=False)])
+    return [run.networks[best] for run in runs]
+
+
+def _member(
+    networks: list[DeepRKHM], data: Data, targets: np.ndarray, kept: np.ndarray, held: np.ndarray
+) -> tuple[Member, Estimates]:
+    """The member, and its estimates for the held-out rows. After those, it remembers them too."""
+    kept, (network, *shallow) = kept[:_REMEMBERED_ROWS], networks
+    rows = np.concatenate([kept, held])
+    outputs, views = outputs_and_views(network, data.X[rows])
+    if data.log_shares is None:
+        fields = data.y[rows] - outputs
+    else:
+        chances = special.softmax(outputs + data.log_shares, axis=1)
+        fields = np.hstack([data.y[rows] - chances, targets[rows]]).astype(outputs.dtype)
+    weights = data.weights[rows].astype(outputs.dtype)
+
+    def remembering(count: int, lengthscales: np.ndarray) -> Member:
+        corrections = (
+            LocalKriging(*jax.device_put((view[:count], fields[:count], scale, weights[:count])))
+            for view, scale in zip(views, lengthscales.astype(outputs.dtype), strict=False)
+        )
+        return Member(network, tuple(corrections), (), *shallow)
+
+    # A lengthscale follows the distance from new rows to the nearest training rows.
+    distances = remembering(len(kept), np.ones(VIEWS)).estimates(data.X[held[:128]]).distances
+    lengthscales = np.maximum(_SPACINGS_PER_LENGTHSCALE * np.median(distances, axis=0), 1e-3)
+    estimates = remembering(len(kept), lengthscales).estimates(data.X[held])
+    return remembering(len(rows), lengthscales), estimates
+
+
+VIEWS = 2
+
+
+def sensitivities(
+    networks: list[DeepRKHM], X: np.ndarray, sources: np.ndarray, count: int
+) -> np.ndarray:
+    """The mean squared change in the outputs when a column is taken from another row."""
+    X, squares = X[:_PROBED_ROWS], []
+
+    def outputs(X: np.ndarray) -> np.ndarray:
+        return np.mean([outputs_and_views(network, X)[0] for network in networks], axis=0)
+
+    for some in np.array_split(np.arange(count), math.ceil(count / _PROBED_AT_ONCE)):
+        mixed = np.where(sources == some[:, None, None], np.roll(X, 1, axis=0), X)
+        changes = outputs(np.vstack(mixed)).reshape(len(some), len(X), -1) - outputs(X)
+        squares.extend((changes**2).mean(axis=(1, 2)))
+    return np.array(squares, float)

@@ -33,13 +33,18 @@ class LocalKriging(eqx.Module):
     points: Float[Array, "n D"]
     residuals: Float[Array, "n k"]
     lengthscale: Float[Array, ""]
+    weights: Float[Array, " n"] | None = None  # a row's noise is inverse to its weight
 
     def predict(self, X: Float[np.ndarray, "t D"]) -> Nearby:
         points, residuals = np.asarray(self.points), np.asarray(self.residuals)
         origin = points.mean(axis=0, dtype=float).astype(points.dtype)
         padding, points = ((0, size_class(len(points)) - len(points)), (0, 0)), points - origin
         squares = np.pad((points**2).sum(axis=1), padding[0], constant_values=np.inf)
-        known = jax.device_put((np.pad(points, padding), np.pad(residuals, padding), squares))
+        weights = np.ones(len(points), points.dtype) if self.weights is None else self.weights
+        noise = np.pad(_NOISE / np.maximum(np.asarray(weights), 1e-20), padding[0], "edge")
+        known = jax.device_put(
+            (np.pad(points, padding), np.pad(residuals, padding), noise, squares)
+        )
         return padded_chunks(
             eqx.Partial(_nearby, *known, self.lengthscale),
             X - origin,
@@ -48,15 +53,15 @@ class LocalKriging(eqx.Module):
 
 
 def _nearby(
-    points: Array, residuals: Array, squares: Array, lengthscale: Array, X: Array
+    points: Array, residuals: Array, noise: Array, squares: Array, lengthscale: Array, X: Array
 ) -> Nearby:
     """A point of infinite square is only padding."""
     rows, is_real = _candidates(points, squares, X), jnp.isfinite(squares)
     distances = ((points[rows] - X[:, None]) ** 2).sum(axis=2)
     nearest = jax.lax.top_k(jnp.where(is_real[rows], -distances, -jnp.inf), _NEIGHBORS)[1]
     rows = jnp.take_along_axis(rows, nearest, axis=1)
-    condition = jax.vmap(_condition, (0, 0, 0, 0, None))
-    return condition(X, points[rows], residuals[rows], is_real[rows], lengthscale)
+    condition = jax.vmap(_condition, (0, 0, 0, 0, 0, None))
+    return condition(X, points[rows], residuals[rows], noise[rows], is_real[rows], lengthscale)
 
 
 def _candidates(points: Array, squares: Array, X: Array) -> Int[Array, "t candidates"]:
@@ -74,13 +79,13 @@ def _candidates(points: Array, squares: Array, X: Array) -> Int[Array, "t candid
 
 
 def _condition(
-    x: Array, points: Array, residuals: Array, is_real: Array, lengthscale: Array
+    x: Array, points: Array, residuals: Array, noise: Array, is_real: Array, lengthscale: Array
 ) -> Nearby:
     distances = jnp.linalg.norm(points - x[None], axis=-1)
     between = jnp.linalg.norm(points[:, None] - points[None], axis=-1)
     gram = jnp.exp(-between / lengthscale) * jnp.outer(is_real, is_real)
     cross = jnp.exp(-distances / lengthscale) * is_real
-    factor = jnp.linalg.cholesky(gram + _NOISE * jnp.eye(len(points), dtype=gram.dtype))
+    factor = jnp.linalg.cholesky(gram + jnp.diag(noise))
     weights = jax.scipy.linalg.cho_solve((factor, True), cross)
     return Nearby(
         residual=linalg.matmul(weights, residuals),

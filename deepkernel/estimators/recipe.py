@@ -1,29 +1,45 @@
-"""The estimators' network, and how it is trained."""
+"""The estimators' networks, and how one is trained."""
 
-import threading
+import collections
+import dataclasses
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .. import algebras, devices, kernels, regularizers
-from ..layers import LayerSpec
+from .. import algebras, kernels, losses, regularizers
+from ..layers import ColumnLayer, LayerSpec
 from ..models import DeepRKHM
 from ..objective import Objective
-from ..training import fit
+from ..parameters import frozen
+from ..training import Progress, fit
 from ..training.optimizers import default_optimizer
 
-SMALL_DATA = 4096  # rows
-_CHECKS = 20
-_AVERAGED = 3
+SMALL_DATA = 5000  # rows
+CHECK_EVERY = 50  # steps
+_USUAL_ROWS = 20_000  # beyond, the budget grows
+_SNAPSHOTS = 20
+_AVERAGED_SHARE = 0.15  # of the steps
 
 
-@dataclass(frozen=True)
+class Data(NamedTuple):
+    """Scaled inputs, with standardized targets or the classes' shares."""
+
+    X: np.ndarray
+    y: np.ndarray
+    weights: np.ndarray
+    log_shares: np.ndarray | None  # of the classes. A network's outputs are logits, less these.
+
+    def on(self, rows: np.ndarray) -> Self:
+        return self._replace(X=self.X[rows], y=self.y[rows], weights=self.weights[rows])
+
+
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     """The estimators' arguments, with each that was left out chosen from the data's size."""
 
@@ -36,86 +52,119 @@ class Recipe:
     learning_rate: float
     norm_weight: float
     pf_weight: float
+    variation_weight: float = 0.6
+    dropout: float = 0.0
 
     @classmethod
     def for_size(cls, rows: int, inputs: int, **given: Any) -> Self:
         if rows < 64:
             sizes = {"num_centers": 16, "members": 5, "steps": 200, "batch_size": 64}
         elif rows < 512:
-            sizes = {"num_centers": 32, "members": 5, "steps": 1000, "batch_size": 64}
+            sizes = {"num_centers": 32, "members": 5, "steps": 600, "batch_size": 64}
         elif rows <= SMALL_DATA:
-            sizes = {"num_centers": 64, "members": 5, "steps": 2000, "batch_size": 128}
+            sizes = {"num_centers": 48, "members": 6, "steps": 1200, "batch_size": 128}
         else:
-            sizes = {"num_centers": 128, "members": 2, "steps": 6000, "batch_size": 256}
+            growth = math.sqrt(max(1, rows / _USUAL_ROWS))
+            steps, batch_size = 1000 * round(6 * growth), 256 * round(math.sqrt(growth))
+            sizes = {"num_centers": 96, "members": 4, "steps": steps, "batch_size": batch_size}
         # As Python numbers: JAX would trace the NumPy ones that a grid search passes.
         given = {name: np.asarray(x).tolist() for name, x in given.items() if x is not None}
         return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
 
-    def train_all(
-        self, jobs: list[tuple[np.ndarray, np.ndarray, PRNGKeyArray]]
-    ) -> list[list[DeepRKHM]]:
-        """`train` on each, side by side: one network's steps are too small to fill two cores."""
-        stop = threading.Event()
-        x64, device = jax.enable_x64.value, jax.default_device.value  # these are set by thread
-
-        def train(job: Any) -> list[DeepRKHM]:
-            with jax.enable_x64(x64), jax.default_device(device):
-                return self.train(*job, should_stop=stop.is_set)
-
-        with devices.undivided_cores(), ThreadPoolExecutor(devices.usable_cores()) as pool:
-            try:
-                return list(pool.map(train, jobs))
-            finally:
-                stop.set()  # after Ctrl-C or an error, the others need not finish
+    @property
+    def shallow(self) -> Self:
+        """A network that errs otherwise: it is nearly additive, and leans on no one input."""
+        return dataclasses.replace(
+            self,
+            depth=1,
+            num_centers=min(self.num_centers, 48),
+            steps=-(-self.steps // 3),
+            variation_weight=self.variation_weight / 3,
+            dropout=0.12,
+        )
 
     def train(
-        self,
-        X: np.ndarray,
-        y: np.ndarray,
-        key: PRNGKeyArray,
-        should_stop: Callable[[], bool] = lambda: False,
-    ) -> list[DeepRKHM]:
-        """A network at evenly spaced steps of its training.
+        self, data: Data, key: PRNGKeyArray, report: Callable[[int, DeepRKHM | None], bool]
+    ) -> None:
+        """`report` gets each check's step, and at twenty of them a network. It says when to stop.
 
         Before the last, the learning rate is still high, so each is a mean of recent parameters.
         """
-        model_key, fit_key = jax.random.split(key)
-        layers, snapshots = self.layers(y.shape[1]), []
+        column_key, model_key, fit_key = jax.random.split(key, 3)
+        # Few rows are repeated, so that all such tables compile the same programs.
+        least = max(2 * self.batch_size, self.num_centers)
+        X, y, weights, _ = data.on(np.arange(-(-least // len(data.X)) * len(data.X)) % len(data.X))
+        checks = -(-self.steps // CHECK_EVERY)
+        recent = collections.deque(maxlen=max(1, round(_AVERAGED_SHARE * checks)))
+
+        def check(progress: Progress) -> bool:
+            recent.append(progress.model)
+            if progress.step == self.steps:
+                return report(progress.step, progress.model)
+            is_due = progress.step // CHECK_EVERY % -(-checks // _SNAPSHOTS) == 0
+            return report(progress.step, jax.tree.map(_mean, *recent) if is_due else None)
+
         fit(
-            DeepRKHM.from_data(X, layers, num_centers=self.num_centers, key=model_key),
+            self.network(X, y.shape[1], column_key, model_key),
             X,
             y,
-            objective=self.objective(len(X), y.shape[1]),
+            sample_weight=weights if np.ptp(weights) else None,
+            objective=self.objective(data),
             optimizer=default_optimizer(self.steps, self.learning_rate),
             steps=self.steps,
             batch_size=self.batch_size,
-            check_every=-(-self.steps // _CHECKS),
-            callbacks=[lambda progress: snapshots.append(progress.model), lambda _: should_stop()],
+            check_every=CHECK_EVERY,
+            callbacks=[check],
             progress=False,
             key=fit_key,
         )
-        recent = (snapshots[max(0, end - _AVERAGED) : end] for end in range(1, len(snapshots)))
-        return [*(jax.tree.map(_mean, *networks) for networks in recent), snapshots[-1]]
 
-    def layers(self, outputs: int) -> list[LayerSpec]:
+    def network(self, X: np.ndarray, outputs: int, *keys: PRNGKeyArray) -> DeepRKHM:
         widths = [self.width] * (self.depth - 1) + [outputs]
-        return [LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in widths]
+        layers = [LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in widths]
+        links = [ColumnLayer.from_data(X, self.width, key=keys[0]), *layers]
+        network = DeepRKHM.from_data(
+            X, links, num_centers=self.num_centers, centers="free", key=keys[1]
+        )
+        # Trained, the skips overfit.
+        inner = (dataclasses.replace(x, _skip=frozen(x._skip)) for x in network.chain[1:-1])
+        return dataclasses.replace(network, chain=(network.chain[0], *inner, network.chain[-1]))
 
-    def objective(self, rows: int, outputs: int) -> Objective:
-        terms: dict[str, Any] = {}
-        if self.norm_weight:
-            weight = self.norm_weight / (2 * rows * outputs)
-            terms["norm"] = regularizers.RKHMNorm(weight, kind="trace", all_layers=True)
-        if self.pf_weight:
-            terms["pf"] = regularizers.PerronFrobenius(self.pf_weight, subsample=64)
-        return Objective(_profiled_likelihood, terms)
+    def objective(self, data: Data) -> "_Objective":
+        rows, outputs = len(data.X), data.y.shape[1] if data.log_shares is None else 1
+        weights = self.norm_weight / (2 * rows * outputs), self.variation_weight / math.sqrt(rows)
+        pf = regularizers.PerronFrobenius(self.pf_weight, subsample=64) if self.pf_weight else None
+        return _Objective(data.log_shares, *map(np.array, weights), pf, self.dropout)
+
+
+class _Objective(eqx.Module):
+    """Its weights are arrays, so that others compile nothing."""
+
+    log_shares: np.ndarray | None
+    norm_weight: np.ndarray
+    variation_weight: np.ndarray
+    pf: regularizers.PerronFrobenius | None
+    dropout: float = eqx.field(static=True)
+
+    def __call__(self, model: DeepRKHM, batch: Any, *, key: PRNGKeyArray) -> Array:
+        X, y = batch[:2]  # rows are drawn by their weights, so each counts once
+        if self.dropout:
+            X = jnp.where(jax.random.bernoulli(key, self.dropout, X.shape), 0, X)
+        batch = X, y, {"log_shares": self.log_shares}
+        terms = {} if self.pf is None else {"pf": self.pf}
+        value = Objective(_loss, terms)(model, batch, key=key if terms else None)[0]
+        # The weights are whitened, so their squares sum to the layers' squared norms.
+        norms = sum((layer.weights**2).sum() for layer in model.chain)
+        return value + self.norm_weight * norms + self.variation_weight * model.chain[0].variation()
+
+
+def _loss(outputs: Array, targets: Array, log_shares: Array | None) -> Array:
+    if log_shares is not None:
+        return losses.cross_entropy(outputs + log_shares[None], targets)
+    # `log_mse`, with a noise level for each target. The floor stops a rush to fit a constant.
+    return jnp.log(((outputs - targets) ** 2).mean(axis=0) + 1e-6).mean() / 2
 
 
 def _mean(*leaves: Array) -> Array:
-    return jax.device_put(np.mean(leaves, axis=0))
-
-
-def _profiled_likelihood(outputs: Array, targets: Array, weights: Array | None = None) -> Array:
-    """`log_mse`, with a noise level for each target. The floor stops a rush to fit a constant."""
-    errors = jnp.average((outputs - targets) ** 2, axis=0, weights=weights)
-    return jnp.log(errors + 1e-6).mean() / 2
+    is_fixed = all(leaf is leaves[0] for leaf in leaves) or leaves[0].dtype.kind != "f"
+    return leaves[0] if is_fixed else jax.device_put(np.mean(leaves, axis=0))

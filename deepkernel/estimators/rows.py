@@ -1,4 +1,4 @@
-"""The rows that an estimator learns from."""
+"""The rows that an estimator learns from, and which of them are held out together."""
 
 from typing import NamedTuple, Self
 
@@ -6,31 +6,90 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..models import Scaler
-from .copies import first_rows, group_copies, group_means
+from .copies import first_rows, group_copies, group_means, sorted_rows
 from .tails import evening_warp, stray_targets
+
+_MOST_COUNTED = 2**20  # rows that whole weights may stand for
+_FOLDS, _ROWS_PER_FOLD = 10, 2500
 
 
 class TrainingRows(NamedTuple):
     """One row for each input, so that copies are fitted once and held out together."""
 
-    X: Float[np.ndarray, "n d"]  # one copy's, at random
+    X: Float[np.ndarray, "n d"]  # one copy's codes, at random
     y: Float[np.ndarray, "n k"]  # the mean over the copies
     single_y: Float[np.ndarray, "n k"]  # one copy's, which is as noisy as a new row's
+    weights: Float[np.ndarray, " n"]  # with mean 1
+    groups: Int[np.ndarray, " n"] | None
     ignored: Int[np.ndarray, " strays"]  # of the given rows
 
     @classmethod
-    def of(cls, X: np.ndarray, y: np.ndarray, *, has_strays: bool) -> Self:
-        warp = evening_warp(X)
-        even = X if warp is None else warp.apply(X)
-        groups, is_stray = group_copies(even, y), np.zeros(len(X), bool)
-        if has_strays:
-            # Among distinct observations, since copies of a stray would keep each other company.
-            same = np.unique(np.column_stack([groups, y]), axis=0, return_inverse=True)[1].ravel()
-            distinct = first_rows(same)
-            points = Scaler.from_data(even[distinct]).apply(even[distinct])
-            is_stray = np.any([stray_targets(points, column) for column in y[distinct].T], 0)[same]
-        X, y = X[~is_stray], y[~is_stray]
-        groups = np.unique(groups[~is_stray], return_inverse=True)[1]
-        order = np.random.default_rng(0).permutation(len(X))
-        single = order[first_rows(groups[order])]
-        return cls(X[single], group_means(y, groups), y[single], np.flatnonzero(is_stray))
+    def of(
+        cls,
+        X: np.ndarray,
+        y: np.ndarray,
+        weights: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        *,
+        has_strays: bool,
+        are_levels: bool = False,
+    ) -> Self:
+        """The same rows give the same result in any order, and as copies or as whole weights."""
+        labels = np.zeros(len(X)) if groups is None else groups
+        kinds = sorted_rows(np.column_stack([np.nan_to_num(X, nan=np.inf), y, labels]))
+        rows, weights = _counted(kinds, np.ones(len(X)) if weights is None else weights)
+        X, y, labels = X[rows], y[rows], labels[rows]
+        even = _evened(X)
+        copies = np.arange(len(X)) if are_levels else group_copies(even, y)
+        copies = copies if groups is None else sorted_rows(np.column_stack([copies, labels]))
+        is_stray = _strays(even, y, copies) if has_strays else np.zeros(len(X), bool)
+        ignored = np.flatnonzero(np.isin(kinds, kinds[rows[is_stray]]))
+        kept = np.flatnonzero(~is_stray)
+        copies, weights = np.unique(copies[kept], return_inverse=True)[1], weights[kept]
+        race = np.argsort(np.random.default_rng(0).exponential(size=len(kept)) / weights)
+        single, totals = kept[race[first_rows(copies[race])]], np.bincount(copies, weights)
+        means, groups = group_means(y[kept], copies, weights), groups if groups is None else labels
+        own = None if groups is None else groups[single]
+        return cls(X[single], means, y[single], totals / totals.mean(), own, ignored)
+
+    def taken(self, rows: np.ndarray) -> Self:
+        return type(self)(*(x if x is None else x[rows] for x in self[:-1]), self.ignored)
+
+    def folds(self, least: int, rng: np.random.Generator) -> Int[np.ndarray, " n"]:
+        """Each row's. Whole groups are dealt out, or else rows in the order of their targets."""
+        count = max(least, _FOLDS, len(self.X) // _ROWS_PER_FOLD)
+        if self.groups is not None:
+            groups = np.unique(self.groups, return_inverse=True)[1]
+            return rng.permutation(groups.max() + 1)[groups] % count
+        ranks = np.argsort(np.lexsort(self.y.T))
+        count = min(count, len(ranks))
+        # Anew for each round of the deal, lest one fold always get the largest target.
+        rounds = rng.permuted(np.tile(np.arange(count), (-(-len(ranks) // count), 1)), axis=1)
+        return rounds.ravel()[ranks]
+
+
+def _counted(kinds: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows in the order of their kinds, and their weights. Whole weights count as copies."""
+    totals, counts = np.bincount(kinds, weights), np.bincount(kinds)
+    if np.all(totals % 1 == 0) and totals.sum() <= max(_MOST_COUNTED, len(kinds)):
+        counts = totals.astype(int)
+        counts //= np.gcd.reduce(counts)
+    return first_rows(kinds).repeat(counts), (totals / totals.max() / counts).repeat(counts)
+
+
+def _evened(X: np.ndarray) -> np.ndarray:
+    """For comparing rows: gaps are filled, and far values drawn in."""
+    X = X.copy()
+    for column in X.T:
+        if (is_gap := np.isnan(column)).any():
+            column[is_gap] = 0 if is_gap.all() else np.nextafter(np.median(column[~is_gap]), np.inf)
+    warp = evening_warp(X)
+    return X if warp is None else warp.apply(X)
+
+
+def _strays(X: np.ndarray, y: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """Among distinct observations, since copies of a stray would keep each other company."""
+    same = sorted_rows(np.column_stack([copies, y]))
+    distinct = first_rows(same)
+    points = Scaler.from_data(X[distinct]).apply(X[distinct])
+    return np.any([stray_targets(points, column) for column in y[distinct].T], axis=0)[same]

@@ -1,6 +1,7 @@
 """Scalar and algebra-valued positive definite kernels."""
 
 from .base import Composed, GramKernel, Kernel, Product, Scaled, Sum
+from .columnwise import Columnwise
 from .dot_product import Linear, Polynomial
 from .heat import Heat
 from .lengthscale import LengthscaleKernel
@@ -30,6 +31,7 @@ from .symmetric import Equivariant, Invariant
 
 __all__ = [
     "RBF",
+    "Columnwise",
     "Composed",
     "Constant",
     "Equivariant",

@@ -2,6 +2,7 @@
 
 from .base import Layer, Spec
 from .circulant import CirculantLayer, CirculantSpec
+from .columns import ColumnLayer
 from .convnet import ConvNet
 from .dense import Dense
 from .equivariant import EquivariantLayer
@@ -12,6 +13,7 @@ from .spec import LayerSpec
 __all__ = [
     "CirculantLayer",
     "CirculantSpec",
+    "ColumnLayer",
     "ConvNet",
     "Dense",
     "EquivariantLayer",

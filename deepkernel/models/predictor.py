@@ -52,6 +52,9 @@ class Predictor(Finished):
     def _in_blocks(self, function: Callable[[np.ndarray], Any], X: Any) -> Any:
         """`function` of the scaled rows, in memory that beyond its results does not grow."""
         X = self.inputs.checked(self._by_position(X))
+        return chunks.in_chunks(lambda rows: function(self.inputs.apply(rows)), X, self._block_rows)
+
+    @property
+    def _block_rows(self) -> int:
         outputs = len(self.labels or ()) if self.targets is None else self.targets.offset.size
-        size = chunks.host_rows(max(outputs, self.inputs.offset.size // 16))
-        return chunks.in_chunks(lambda rows: function(self.inputs.apply(rows)), X, size)
+        return chunks.host_rows(max(outputs, self.inputs.offset.size // 16))

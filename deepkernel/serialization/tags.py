@@ -26,9 +26,9 @@ def indexed(tags: Iterable[Tag]) -> dict[str, Tag]:
     return table
 
 
-def _alike(module: str, names: str) -> list[Tag]:
+def _alike(module: str, names: str, **added: Any) -> list[Tag]:
     """Classes whose names still are their tags."""
-    return [Tag(name, f"deepkernel.{module}:{name}") for name in names.split()]
+    return [Tag(name, f"deepkernel.{module}:{name}", added) for name in names.split()]
 
 
 TAGS = indexed(
@@ -39,7 +39,7 @@ TAGS = indexed(
         *_alike("kernels", "Heat Laplacian Linear Matern12 Matern32 Matern52 Periodic Polynomial"),
         *_alike("kernels", "RBF RationalQuadratic Composed PatchMean Product Scaled Sum"),
         *_alike("kernels", "MatrixPolynomial MatrixProduct MatrixScaled MatrixSum Separable"),
-        *_alike("kernels", "Equivariant Invariant Constant SpectralMixture White"),
+        *_alike("kernels", "Columnwise Equivariant Invariant Constant SpectralMixture White"),
         *_alike("symmetries", "Conjugation Permutations Rotations Shifts"),
         *_alike("kernels.base", "Columns"),
         *_alike("protocol", "_Function"),
@@ -52,18 +52,17 @@ TAGS = indexed(
         *_alike("models.deep_rkhm", "Links"),
         *_alike("layers", "ConvNet Dense KernelLayer PatchLayer PatchSpec"),
         *_alike("layers", "CirculantLayer CirculantSpec EquivariantLayer"),
+        *_alike("layers.columns", "ColumnLayer Steps"),
         *_alike("layers.filters", "Filter"),
-        Tag("LayerSpec", "deepkernel.layers:LayerSpec", added={"channels": None}),
+        *_alike("layers", "LayerSpec", channels=None),
         *(Tag(f"{x}Head", f"deepkernel.heads:{x}") for x in ("Hermitian", "Positive", "UnitTrace")),
         *_alike("models", "BoundEstimate DeepRKHM Predictor Warp"),
         *_alike("models.building", "PushedCenters"),
-        Tag("Scaler", "deepkernel.models:Scaler", added={"warp": None}),
+        *_alike("models", "Scaler", warp=None),
         *_alike("objective", "Objective"),
         *_alike("regularizers", "GramSpectrum PerronFrobenius RKHMNorm"),
         *_alike("gp", "ConstantMean GaussianProcessClassifier KernelRidge LinearMean Path"),
-        Tag(
-            "GaussianProcess", "deepkernel.gp:GaussianProcess", added={"mean": None, "solver": None}
-        ),
+        *_alike("gp", "GaussianProcess", mean=None, solver=None),
         *_alike("gp", "Bernoulli Gaussian NegativeELBO Poisson Softmax StudentT VariationalGP"),
         *_alike("gp", "ConjugateGradients Convergence Estimate Heteroscedastic"),
         *_alike("gp.whitened", "Distribution"),
@@ -78,9 +77,15 @@ TAGS = indexed(
             added=dict.fromkeys(["mean", "scales", "own_noise", "count", "solver", "convergence"]),
             computed=("system",),
         ),
-        *_alike("estimators.blend", "Blend Member"),
-        *_alike("estimators.kriging", "LocalKriging"),
-        *_alike("estimators.predictors", "BlendClassifier BlendRegressor"),
+        *_alike("estimators.blend", "ExactLayer Ranks"),
+        *_alike("estimators.blend", "Blend", exact={"tuple": []}),
+        *_alike("estimators.blend", "Member", shallow=None),
+        *_alike("estimators.kriging", "LocalKriging", weights=None),
+        *_alike("estimators.columns", "Categories Dates Numbers"),
+        *_alike("estimators.encoding", "Encoding"),
+        *_alike("estimators.predictors", "Spread"),
+        *_alike("estimators.predictors", "BlendClassifier", encoding=None),
+        *_alike("estimators.predictors", "BlendRegressor", encoding=None, spread=None),
     ]
 )
 

@@ -99,9 +99,13 @@ def readings(text: str) -> str:
     return " ".join(f"To read it as {value:.15g}, set {keys}." for value, keys in settings.items())
 
 
+def is_missing(text: str) -> bool:
+    return bool(_MISSING.fullmatch(text.strip()))
+
+
 def missing_labels(labels: list[str], notation: Notation) -> list[str]:
     """Those of the distinct labels that mark a missing one."""
-    missing = {label for label in labels if _MISSING.fullmatch(label.strip())}
+    missing = set(filter(is_missing, labels))
     # These also name classes, such as a severity or a sign, but hardly beside numbered ones.
     doubtful = {label for label in labels if label.strip().lower() in _MISSING_AMONG_NUMBERS}
     others = set(labels) - missing - doubtful

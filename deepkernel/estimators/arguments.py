@@ -1,0 +1,115 @@
+"""What `fit` is given, checked."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from ..checks import require_no_dates, require_numbers, require_unmasked
+from .columns import Categories
+from .encoding import Encoding, as_table
+from .frames import Cells
+from .rows import TrainingRows
+
+
+class Arguments(NamedTuple):
+    """Without the rows of weight zero."""
+
+    table: Any
+    y: np.ndarray
+    weights: np.ndarray
+    groups: np.ndarray | None
+    kept: np.ndarray  # among the given rows
+
+    @classmethod
+    def checked(cls, X: Any, y: np.ndarray, weights: Any, groups: Any) -> Self:
+        table = as_table(X)
+        if (shape := table.shape)[1] == 0:
+            raise ValueError(
+                f"X has 0 feature(s) (shape={np.shape(X)}) while a minimum of 1 is required."
+            )
+        weights = np.ones(shape[0]) if weights is None else _weights(weights)
+        groups = None if groups is None else np.asarray(groups)
+        for name, values in {"y": y, "sample_weight": weights, "groups": groups}.items():
+            if values is not None and values.shape[: 1 if name == "y" else None] != shape[:1]:
+                raise ValueError(
+                    f"{name} must have one entry for each of the {shape[0]} rows of X; got shape "
+                    f"{values.shape}."
+                )
+        if len(kept := np.flatnonzero(weights)) < 2:
+            raise ValueError(
+                f"X has {len(kept)} sample(s) whose weight is not zero. Fitting needs two or more."
+            )
+        if groups is not None:
+            groups = _numbered_groups(groups[kept])
+        table = table if len(kept) == shape[0] else table[kept]
+        return cls(table, y[kept], weights[kept], groups, kept)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return getattr(self.table, "names", None)
+
+    def rows(self, y: np.ndarray, *, has_strays: bool) -> tuple[Encoding, TrainingRows]:
+        encoding = Encoding.for_table(self.table)
+        data = encoding.codes(self.table), y, self.weights, self.groups
+        # With nothing beside them, nothing else could tell that its levels repeat by chance.
+        is_one_category = list(map(type, encoding.columns)) == [Categories]
+        return encoding, TrainingRows.of(*data, has_strays=has_strays, are_levels=is_one_category)
+
+
+def _weights(weights: Any) -> np.ndarray:
+    require_unmasked(weights, "sample_weight")
+    weights = check_array(
+        weights, ensure_2d=False, dtype=np.dtype(float), input_name="sample_weight"
+    )
+    if (weights < 0).any():
+        row = np.argwhere(weights < 0)[0, 0]
+        raise ValueError(f"sample_weight must be zero or positive; row {row} has {weights[row]}.")
+    return weights
+
+
+def _numbered_groups(groups: np.ndarray) -> np.ndarray:
+    cells = Cells(groups, "groups")
+    numbers = Categories.of(cells).codes(cells).astype(int)
+    if not numbers.any():
+        raise ValueError("groups has one group, so none could be held out. Leave groups out.")
+    return numbers
+
+
+def numeric_targets(y: Any, estimator: BaseEstimator) -> np.ndarray:
+    _require_given(y, estimator)
+    require_no_dates(y, "y")
+    options = {"ensure_2d": False, "ensure_all_finite": False, "ensure_min_samples": 0}
+    return require_numbers(check_array(y, dtype=np.dtype(float), input_name="y", **options), "y")
+
+
+def class_labels(y: Any, estimator: BaseEstimator) -> np.ndarray:
+    _require_given(y, estimator)
+    y = column_or_1d(y, warn=True)
+    if y.dtype.kind in "Of":
+        is_gap = [x is None or (not isinstance(x, str) and str(x) in ("nan", "<NA>")) for x in y]
+        if any(is_gap):
+            raise ValueError(
+                f"y has no label in row {is_gap.index(True)}, only NaN or None. Drop the row, or "
+                "fill it in."
+            )
+    return y
+
+
+def class_indices(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    check_classification_targets(y)
+    classes, indices = np.unique(y, return_inverse=True)
+    if len(classes) < 2:
+        raise ValueError(f"y has one class, {y[0]}. A classifier needs rows of two or more.")
+    if np.array(classes.tolist()).dtype.kind not in "biufU" or classes.dtype.kind in "Mm":
+        raise ValueError(f"Labels must be text or numbers, not {classes.dtype}. Use astype(str).")
+    return classes, indices
+
+
+def _require_given(y: Any, estimator: BaseEstimator) -> None:
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+    require_unmasked(y, "y")
