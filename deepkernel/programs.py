@@ -1,7 +1,9 @@
 """Compiling the library's own programs, with XLA options that hold for them alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import equinox as eqx
@@ -14,8 +16,11 @@ Options = tuple[tuple[str, Any], ...]
 LARGE: Options = (("xla_cpu_prefer_vector_width", 512),)
 # The older emitters compile in half the time, and their loops can take twice as long.
 USUAL: Options = (("xla_cpu_use_fusion_emitters", False), *LARGE)
+# With a few dozen centers, the default level unrolls whole loops: seconds, for nothing.
+SMALL: Options = (*USUAL, ("xla_backend_optimization_level", 1))
 ONCE: Options = (*USUAL, ("xla_backend_optimization_level", 0))  # not worth optimizing
 _MANY_ROWS = 2048
+_usual = ContextVar("usual", default=USUAL)
 
 
 class Program:
@@ -34,7 +39,8 @@ class Program:
     @property
     def jitted(self) -> Any:
         is_tuned = jax.default_backend() == "cpu" and is_outermost()
-        return _jitted(self._function, self._options if is_tuned else ())
+        options = _usual.get() if self._options is USUAL else self._options
+        return _jitted(self._function, options if is_tuned else ())
 
 
 class SizedProgram(Program):
@@ -43,6 +49,16 @@ class SizedProgram(Program):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         is_large = any(x.shape[:1] >= (_MANY_ROWS,) for x in arguments if eqx.is_array(x))
         return (self.using(LARGE) if is_large else self).jitted(*arguments, **keywords)
+
+
+@contextmanager
+def usually(options: Options) -> Iterator[None]:
+    """In this thread, programs that ask for nothing special get these options."""
+    token = _usual.set(options)
+    try:
+        yield
+    finally:
+        _usual.reset(token)
 
 
 def size_class(rows: int, per_doubling: int = 8) -> int:

@@ -1,8 +1,10 @@
 """Text files, split into cells by DuckDB, with every row held to the header's length."""
 
 import glob
+import gzip
 import re
 import tempfile
+import zlib
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,7 +68,7 @@ def read_cells(
     # A space keeps DuckDB from passing over an empty line, so that lines can be counted. The one
     # added at the end comes back only if every quote is closed.
     text = re.sub(r"\n *(?=\n)", "\n ", text + "\n")
-    if separator is None and path.suffix.lower() == ".tsv":
+    if separator is None and path.name.lower().endswith((".tsv", ".tsv.gz")):
         separator = "\t"
     rows = _split(path, text, separator, numbers_hold_commas)
     lines = first_line + _line_offsets(rows.cells, line_count := text.count("\n"))
@@ -95,7 +97,13 @@ def read_cells(
 
 def _decoded(path: Path, encoding: str) -> str:
     try:
-        return path.read_text(encoding).removeprefix("\ufeff")  # DuckDB knows few encodings
+        # DuckDB knows few encodings.
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(
+            path, "rt", encoding=encoding
+        ) as file:
+            return str(file.read()).removeprefix("\ufeff")
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"{path} is not a whole gzip file ({error}). Save it again.") from error
     except (UnicodeError, LookupError) as error:
         raise ValueError(
             f'{path} is not {encoding} text ({error}). Set encoding, to "cp1252" for a '

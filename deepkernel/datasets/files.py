@@ -2,8 +2,11 @@
 
 import csv
 import io
+import itertools
+import math
 import re
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,7 @@ from ..atomic import replacing
 from ..checks import require_choice
 from .tables import Table
 
-_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".npy", ".npz")
+_ENDINGS = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".npy", ".npz")
 _FORMULA = re.compile(r"(?![+-]?\d+([.,]\d*)?\Z)\s*[=+\-@]")
 
 
@@ -46,15 +49,22 @@ def read_array(path: Path, name: str) -> np.ndarray:
     raise ValueError(f"{path} has no array named {name!r}. It has: {names}.")
 
 
-def write_predictions(path: Path, predictions: np.ndarray) -> None:
-    """A `.npy` array, or a `.csv` table with one row for each prediction."""
+def write_predictions(
+    path: Path, predictions: np.ndarray, more: Mapping[str, np.ndarray] | None = None
+) -> None:
+    """A `.npy` array, or a `.csv` table with one row for each prediction and `more` columns."""
     if path.suffix.lower() == ".npy":
         with replacing(path) as file:
             np.save(file, predictions)
         return
-    indices = np.ndindex(predictions.shape[1:])
-    names = ["_".join(["prediction", *map(str, index)]) for index in indices]
-    rows = [map(_inert, row) for row in predictions.reshape(-1, len(names)).tolist()]
+    parts = {"prediction": predictions, **(more or {})}
+    names = [
+        "_".join([name, *map(str, index)])
+        for name, part in parts.items()
+        for index in np.ndindex(part.shape[1:])
+    ]
+    cells = (part.reshape(len(part), math.prod(part.shape[1:])).tolist() for part in parts.values())
+    rows = [map(_inert, itertools.chain(*row)) for row in zip(*cells, strict=True)]
     text = io.StringIO()
     csv.writer(text).writerows([names, *rows])
     with replacing(path) as file:

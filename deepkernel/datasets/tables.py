@@ -126,17 +126,15 @@ class Table:
                 "list the columns by name."
             )
 
+    def cells(self, columns: Sequence[Column]) -> list[np.ndarray]:
+        return [self.columns[index] for index in self._indices(columns)]
+
     def numbers(self, columns: Sequence[Column]) -> np.ndarray:
         """A matrix of finite numbers."""
-        if not columns:
-            raise ValueError(f"{self.path} has no column left to use. It has {self._listed}.")
-        indices = list(map(self._index, columns))
-        if len(set(indices)) < len(indices):
-            raise ValueError(
-                f"{self.path} must have a column of its own for each of {list(columns)}. It has "
-                f"{self._listed}."
-            )
-        return np.stack(list(map(self._numbers, indices)), axis=1)
+        return np.stack(list(map(self._numbers, self._indices(columns))), axis=1)
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, {self._place(row)}"
 
     def labels(self, column: Column) -> np.ndarray:
         index = self._index(column)
@@ -150,9 +148,10 @@ class Table:
                 "Drop the row, or rename the class."
             )
         if cells.dtype.kind == "U" and (pair := two_spellings(distinct, self.notation)):
+            first = int((texts == pair[0]).argmax())
             raise ValueError(
-                f"{self._describe(index, texts == pair[1])}, and {self._place(texts == pair[0])}, "
-                f"has the same label spelled {pair[0]!r}. Spell it one way or, if these are two "
+                f"{self._describe(index, texts == pair[1])}, and {self._place(first)}, has the "
+                f"same label spelled {pair[0]!r}. Spell it one way or, if these are two "
                 "classes, rename one."
             )
         return cells
@@ -175,16 +174,24 @@ class Table:
         return values
 
     def _describe(self, index: int, is_meant: np.ndarray) -> str:
-        cell = str(self.columns[index][is_meant.argmax()])
-        return (
-            f"{self.path}, {self._place(is_meant)}, column {self.names[index]!r} has "
-            f"{repr(cell) if cell else 'an empty cell'}"
-        )
+        cell = str(self.columns[index][row := int(is_meant.argmax())])
+        found = repr(cell) if cell else "an empty cell"
+        return f"{self.where(row)}, column {self.names[index]!r} has {found}"
 
-    def _place(self, is_meant: np.ndarray) -> str:
-        row = is_meant.argmax()
+    def _place(self, row: int) -> str:
         line = "" if self.lines is None else f"line {self.lines[row]}, "
         return f"{line}data row {self.row_numbers[row]}"
+
+    def _indices(self, columns: Sequence[Column]) -> list[int]:
+        if not columns:
+            raise ValueError(f"{self.path} has no column left to use. It has {self._listed}.")
+        indices = list(map(self._index, columns))
+        if len(set(indices)) < len(indices):
+            raise ValueError(
+                f"{self.path} must have a column of its own for each of {list(columns)}. It has "
+                f"{self._listed}."
+            )
+        return indices
 
     def _index(self, column: Column) -> int:
         names, count = list(enumerate(self.names)), len(self.names)

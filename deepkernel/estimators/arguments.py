@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.extmath import randomized_svd
 from sklearn.utils.multiclass import check_classification_targets
 
 from ..checks import require_no_dates, require_numbers, require_unmasked
@@ -12,6 +13,8 @@ from .columns import Categories
 from .encoding import Encoding, as_table
 from .frames import Cells
 from .rows import TrainingRows
+
+_AXES = 256  # that a wide sparse matrix keeps
 
 
 class Arguments(NamedTuple):
@@ -52,11 +55,15 @@ class Arguments(NamedTuple):
         return getattr(self.table, "names", None)
 
     def rows(self, y: np.ndarray, *, has_strays: bool) -> tuple[Encoding, TrainingRows]:
-        encoding = Encoding.for_table(self.table)
+        encoding = Encoding.for_table(self.table, _leading_axes)
         data = encoding.codes(self.table), y, self.weights, self.groups
         # With nothing beside them, nothing else could tell that its levels repeat by chance.
         is_one_category = list(map(type, encoding.columns)) == [Categories]
         return encoding, TrainingRows.of(*data, has_strays=has_strays, are_levels=is_one_category)
+
+
+def _leading_axes(matrix: Any) -> np.ndarray:
+    return randomized_svd(matrix, _AXES, random_state=0)[2].T
 
 
 def _weights(weights: Any) -> np.ndarray:

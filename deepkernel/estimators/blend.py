@@ -12,16 +12,18 @@ from ..checks import host_samples
 from ..chunks import padded_chunks
 from ..layers import KernelLayer
 from ..models import DeepRKHM
+from ..programs import SMALL, usually
 from ..protocol import expanded
 from .kriging import LocalKriging
 
 _QUANTILES = 257
+_FARTHEST = 1e8  # squares must not overflow
 
 
 class Estimates(NamedTuple):
     """What is known about some rows."""
 
-    means: Any  # (n, k, terms): the networks' outputs, their corrections, the exact layers
+    means: Any  # (n, k, terms): a network's outputs, its corrections, the exact layers
     variances: Any  # (n, k, terms) that the squared error may be proportional to
     distances: Any  # (n, corrections), to the nearest training rows
 
@@ -30,17 +32,25 @@ class Estimates(NamedTuple):
 
 
 class Member(eqx.Module):
-    """What is fitted to one set of rows: networks, and what the first misses near each row."""
+    """What is fitted to one set of rows: a network, and what it misses near each row."""
 
     network: DeepRKHM
-    corrections: tuple[LocalKriging, ...]  # as its first kernel sees the rows, and then its last
-    exact: tuple[KernelLayer, ...] = ()  # only in files of format 1
-    shallow: DeepRKHM | None = None
+    corrections: tuple[LocalKriging, ...]  # one for each view
+    exact: tuple[KernelLayer, ...] = ()  # only in files saved before a blend had its own
+    stretch: Float[np.ndarray, "d axes"] | None = None
+
+    def outputs_and_views(self, X: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+        """The views are the rows as the first kernel sees them, as the last does, and stretched."""
+        outputs, views = outputs_and_views(self.network, X)
+        if self.stretch is not None:
+            views = [*views, np.clip(X, -_FARTHEST, _FARTHEST) @ self.stretch]
+        return outputs, views
 
     def estimates(self, X: np.ndarray) -> Estimates:
-        outputs, views = outputs_and_views(self.network, X)
-        shallow = [] if self.shallow is None else [outputs_and_views(self.shallow, X)[0]]
-        nearby = [kriging.predict(view) for kriging, view in zip(self.corrections, views)]  # noqa: B905
+        outputs, views = self.outputs_and_views(X)
+        nearby = [
+            kriging.predict(view) for kriging, view in zip(self.corrections, views, strict=True)
+        ]
         ones, k = np.ones(outputs.shape), outputs.shape[1]
         fields = [
             x for near in nearby for x in np.hsplit(near.residual, near.residual.shape[1] // k)
@@ -48,7 +58,7 @@ class Member(eqx.Module):
         exact = [padded_chunks(layer.apply, X) for layer in self.exact]
         spreads = [ones, *(ones * near.variance[:, None] for near in nearby)]
         return Estimates(
-            np.dstack([outputs, *shallow, *fields, *exact]),
+            np.dstack([outputs, *fields, *exact]),
             np.dstack([*spreads, *(near.squared_residual[:, :k] for near in nearby)]),
             np.stack([near.distance for near in nearby], axis=-1),
         )
@@ -99,7 +109,8 @@ class Blend(eqx.Module):
 
 def outputs_and_views(network: DeepRKHM, X: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """The outputs, and the first and the last kernel layer's inputs in their lengthscales."""
-    return padded_chunks(eqx.Partial(_outputs_and_views, expanded(network)), X)
+    with usually(SMALL):
+        return padded_chunks(eqx.Partial(_outputs_and_views, expanded(network)), X)
 
 
 def _outputs_and_views(network: DeepRKHM, X: Array) -> tuple[Array, list[Array]]:
@@ -107,4 +118,4 @@ def _outputs_and_views(network: DeepRKHM, X: Array) -> tuple[Array, list[Array]]
     depths = [j for j, link in enumerate(network.chain) if isinstance(link, KernelLayer)]
     ends = depths[0], depths[-1]
     views = [inputs[j] / network.chain[j].kernel.kernel.lengthscale[None] for j in ends]
-    return outputs, [jnp.clip(view, -1e8, 1e8) for view in views]  # squares must not overflow
+    return outputs, [jnp.clip(view, -_FARTHEST, _FARTHEST) for view in views]

@@ -9,6 +9,7 @@ from scipy import optimize, special
 from .predictors import Spread
 
 _INTERVAL = 0.95
+_WEIGHT_PRECISION = 4  # a rare class leaves few rows to judge the terms by
 _LEVELS = 65
 _PRIOR_ROWS = 20  # of normal errors, beside the held-out ones
 
@@ -79,15 +80,17 @@ def logit_weights(
     log_shares: Float[np.ndarray, " classes"],
     weights: Weights,
 ) -> tuple[Float[np.ndarray, " terms"], Float[np.ndarray, " classes"]]:
-    """The likeliest nonnegative weights and biases, under a unit Gaussian prior around these."""
+    """The likeliest nonnegative weights and biases, under a Gaussian prior around these."""
     count, classes = len(start), one_hot.shape[1]
     center = np.concatenate([start, log_shares])
+    precisions = np.repeat([_WEIGHT_PRECISION, 1], [count, classes])
 
     def cost(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         logs = special.log_softmax(terms @ parameters[:count] + parameters[count:], axis=1)
         excess, moves = weights[:, None] * (np.exp(logs) - one_hot), parameters - center
         slope = np.concatenate([np.einsum("ik,ikt->t", excess, terms), excess.sum(axis=0)])
-        return (moves**2).sum() / 2 - weights @ (one_hot * logs).sum(axis=1), moves + slope
+        pull = precisions * moves
+        return pull @ moves / 2 - weights @ (one_hot * logs).sum(axis=1), pull + slope
 
     bounds = [(0, None)] * count + [(None, None)] * classes
     found = optimize.minimize(cost, center, jac=True, bounds=bounds).x

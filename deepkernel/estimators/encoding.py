@@ -1,5 +1,6 @@
 """From a user's table to a matrix of numbers."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from ..printing import Printable
 from .columns import Column, Examples, column_for
 from .frames import Frame
 
-_MOST_DENSE, _COMPONENTS = 1024, 256  # columns of a sparse matrix
+_MOST_DENSE = 1024  # columns of a sparse matrix
 _FLAGS = 8, 64  # for one column, at least and at most
 _FLAG_CELLS = 2**26  # in all rows and columns together
 _TARGET_AXES = 8
@@ -25,14 +26,11 @@ class Encoding(Printable):
     projection: Float[np.ndarray, "given columns"] | None = None
 
     @classmethod
-    def for_table(cls, table: Any) -> Self:
+    def for_table(cls, table: Any, leading_axes: Callable[[Any], np.ndarray]) -> Self:
         """With each column's kind, for a `Frame` or a CSR matrix. It can read, until `fitted`."""
         projection = None
         if sparse.issparse(table) and table.shape[1] > _MOST_DENSE:
-            from sklearn.utils.extmath import randomized_svd  # a saved model needs no scikit-learn
-
-            known = cls((), None)._finite(table)
-            projection = randomized_svd(known, _COMPONENTS, random_state=0)[2].T.astype(np.float32)
+            projection = leading_axes(_finite(table)).astype(np.float32)
         frame = cls((), projection)._frame(table)
         return cls(tuple(map(column_for, frame.columns)), projection)
 
@@ -68,22 +66,24 @@ class Encoding(Printable):
         return type(self)(columns, self.projection), *_joined(list(parts))
 
     def by_given_column(self, amounts: Float[np.ndarray, " columns"]) -> np.ndarray:
+        amounts = np.pad(amounts, (0, len(self.columns) - len(amounts)))  # unused last columns
         return amounts if self.projection is None else self.projection**2 @ amounts
 
     def _frame(self, table: Any) -> Frame:
         if self.projection is not None:
-            return Frame.of(self._finite(table) @ self.projection)
+            return Frame.of(_finite(table) @ self.projection)
         return Frame.of(table.toarray() if sparse.issparse(table) else table)
 
-    def _finite(self, table: Any) -> Any:
-        """In a projection a gap counts as 0, like the cells that a sparse matrix leaves out."""
-        if not sparse.issparse(table):
-            table = np.column_stack([cells.values for cells in table.columns]).astype(float)
-        table = sparse.csr_array(table, dtype=float, copy=True)
-        if np.isinf(table.data).any():
-            raise ValueError("X holds an infinite value. Correct it, or make it NaN.")
-        np.nan_to_num(table.data, copy=False)
-        return table
+
+def _finite(table: Any) -> Any:
+    """In a projection a gap counts as 0, like the cells that a sparse matrix leaves out."""
+    if not sparse.issparse(table):
+        table = np.column_stack([cells.values for cells in table.columns]).astype(float)
+    table = sparse.csr_array(table, dtype=float, copy=True)
+    if np.isinf(table.data).any():
+        raise ValueError("X holds an infinite value. Correct it, or make it NaN.")
+    np.nan_to_num(table.data, copy=False)
+    return table
 
 
 def as_table(X: Any, names: tuple[str, ...] | None = None) -> Any:

@@ -1,6 +1,6 @@
-"""Single layers in closed form: Gaussian processes, which are hard to beat on few rows.
+"""A single layer in closed form: a Gaussian process, which is hard to beat on few rows.
 
-They are solved by SciPy, which compiles nothing and so can work while the networks compile.
+It is solved by SciPy, which compiles nothing and so can work while the networks compile.
 """
 
 import math
@@ -125,22 +125,19 @@ class Process(NamedTuple):
         )
 
 
-def exact_layers(
-    X: np.ndarray, y: np.ndarray, weights: np.ndarray, sources: np.ndarray, held: list[np.ndarray]
-) -> list[Callable[[], tuple[ExactLayer, list[np.ndarray]]]]:
-    """Jobs that each give a layer, and its predictions for the `held` rows from the others.
-
-    One is smooth, with a lengthscale for each column. One is rough, with a single one, on ranks.
-    """
-    ranks = Ranks.from_data(X)
-    smooth = Process(SMOOTH, X, y, weights, sources)
-    rough = Process(ROUGH, ranks.apply(X).astype(X.dtype), y, weights, np.zeros_like(sources))
-    return [lambda: _fitted(smooth, None, held), lambda: _fitted(rough, ranks, held)]
-
-
-def _fitted(
-    process: Process, ranks: Ranks | None, held: list[np.ndarray]
+def exact_layer(
+    X: np.ndarray, y: np.ndarray, weights: np.ndarray, sources: np.ndarray | None, held: list
 ) -> tuple[ExactLayer, list[np.ndarray]]:
+    """A layer, and its predictions for each of the `held` sets of rows from the other rows.
+
+    It is smooth, with a lengthscale for each source. Without `sources`, which suits classes, it is
+    rough, with a single lengthscale, and sees the inputs' ranks.
+    """
+    if sources is None:
+        ranks, sources = Ranks.from_data(X), np.zeros(X.shape[1], int)
+        process = Process(ROUGH, ranks.apply(X).astype(X.dtype), y, weights, sources)
+    else:
+        ranks, process = None, Process(SMOOTH, X, y, weights, sources)
     everything = np.arange(len(process.X))
     spare = np.delete(everything, np.concatenate(held))
     # Many lengthscales would overfit the held-out rows. Two numbers cannot.

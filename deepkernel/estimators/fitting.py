@@ -1,6 +1,6 @@
 """The members of a blend, each fitted without some rows that it is then weighed on."""
 
-import math
+import dataclasses
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -12,17 +12,16 @@ from scipy import special
 from ..models import DeepRKHM
 from .blend import Estimates, ExactLayer, Member, outputs_and_views
 from .crew import Crew
-from .exact import exact_layers
+from .exact import exact_layer
 from .kriging import LocalKriging
 from .recipe import SMALL_DATA, Data, Recipe
+from .relevance import stretch
 
 _MOST_HELD = 2500
 _TRUSTED_ROWS = 500  # held out, which tell when to stop
 _PATIENCE = 4  # snapshots
-_SHALLOW_ROWS = 2000  # from which a shallow network is worth its compilation
 _REMEMBERED_ROWS = 100_000
 _SPACINGS_PER_LENGTHSCALE = 2.5
-_PROBED_ROWS, _PROBED_AT_ONCE = 128, 64  # the latter counts columns
 
 
 class Fitted(NamedTuple):
@@ -33,21 +32,13 @@ class Fitted(NamedTuple):
 
     @property
     def is_correction(self) -> Float[np.ndarray, " terms"]:
-        networks, terms = 1 + (self.members[0].shallow is not None), self.estimates.means.shape[2]
-        return np.isin(np.arange(terms), range(networks, terms - len(self.exact)))
+        terms = self.estimates.means.shape[2]
+        return np.isin(np.arange(terms), range(1, terms - len(self.exact)))
 
 
 class _Run(NamedTuple):
     networks: list[DeepRKHM]  # as training went on
     losses: list[float]  # on its held-out rows
-
-
-def planned_steps(recipe: Recipe, rows: int) -> int:
-    return recipe.members * sum(kind.steps for kind in _kinds(recipe, rows))
-
-
-def _kinds(recipe: Recipe, rows: int) -> list[Recipe]:
-    return [recipe, recipe.shallow] if rows >= _SHALLOW_ROWS and recipe.depth > 1 else [recipe]
 
 
 def fit_members(
@@ -57,23 +48,19 @@ def fit_members(
     fold_of = np.arange(recipe.members) % (folds.max() + 1)
     held = [np.flatnonzero(folds == fold)[:_MOST_HELD] for fold in fold_of]
     kept = [np.flatnonzero(folds != fold) if folds.any() else held[0] for fold in fold_of]
-    keys = jax.random.split(jax.random.key(seed), recipe.members)
+    seeds = np.random.default_rng(seed).integers(2**30, size=recipe.members).tolist()
     targets = data.y if data.log_shares is None else _standardized(data)
-    jobs = [
-        (kind, data, rows, held_rows, key, crew)
-        for kind in _kinds(recipe, len(folds))
-        for rows, held_rows, key in zip(kept, held, keys, strict=True)
-    ]
+    jobs = [(recipe, data, *own, crew) for own in zip(kept, held, seeds, strict=True)]
     # While the first network compiles, the others could only wait for it.
     runs, exact = [crew.start(_run, *jobs[0])], []
     if len(folds) <= SMALL_DATA:
         whole = [np.flatnonzero(folds == fold) for fold in fold_of]
-        exact = list(map(crew.start, exact_layers(data.X, targets, data.weights, sources, whole)))
+        own = sources if data.log_shares is None else None
+        exact = [crew.start(exact_layer, data.X, targets, data.weights, own, whole)]
     runs += [crew.start(_run, *job) for job in jobs[1:]]
-    networks = [_best(runs[at : at + len(held)]) for at in range(0, len(runs), len(held))]
     fitted = [
-        crew.start(_member, own, data, targets, rows, held_rows)
-        for *own, rows, held_rows in zip(*networks, kept, held, strict=True)
+        crew.start(_member, network, data, targets, rows, held_rows)
+        for network, rows, held_rows in zip(_best(runs), kept, held, strict=True)
     ]
     members, each = zip(*(member.result() for member in fitted), strict=True)
     estimates = jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float), *each)
@@ -90,7 +77,7 @@ def _standardized(data: Data) -> np.ndarray:
 
 
 def _run(
-    recipe: Recipe, data: Data, kept: np.ndarray, held: np.ndarray, key: jax.Array, crew: Crew
+    recipe: Recipe, data: Data, kept: np.ndarray, held: np.ndarray, seed: int, crew: Crew
 ) -> _Run:
     run, held_out, done = _Run([], []), data.on(held), 0
 
@@ -104,7 +91,7 @@ def _run(
         stale = len(run.losses) - 1 - int(np.argmin(run.losses or [0]))
         return crew.stopped.is_set() or (len(held) >= _TRUSTED_ROWS and stale >= _PATIENCE)
 
-    recipe.train(data.on(kept), key, report)
+    recipe.train(data.on(kept), seed, report)
     crew.advance(recipe.steps - done)
     return run
 
@@ -126,47 +113,27 @@ def _best(jobs: list[Future]) -> list[DeepRKHM]:
 
 
 def _member(
-    networks: list[DeepRKHM], data: Data, targets: np.ndarray, kept: np.ndarray, held: np.ndarray
+    network: DeepRKHM, data: Data, targets: np.ndarray, kept: np.ndarray, held: np.ndarray
 ) -> tuple[Member, Estimates]:
     """The member, and its estimates for the held-out rows. After those, it remembers them too."""
-    kept, (network, *shallow) = kept[:_REMEMBERED_ROWS], networks
+    kept = kept[:_REMEMBERED_ROWS]
     rows = np.concatenate([kept, held])
-    outputs, views = outputs_and_views(network, data.X[rows])
-    if data.log_shares is None:
-        fields = data.y[rows] - outputs
-    else:
-        chances = special.softmax(outputs + data.log_shares, axis=1)
-        fields = np.hstack([data.y[rows] - chances, targets[rows]]).astype(outputs.dtype)
+    member = Member(network, (), stretch=stretch(network, data.X[kept]))
+    outputs, views = member.outputs_and_views(data.X[rows])
+    if data.log_shares is not None:
+        outputs = special.softmax(outputs + data.log_shares, axis=1).astype(outputs.dtype)
+    fields = np.hstack([data.y[rows] - outputs, targets[rows]])
     weights = data.weights[rows].astype(outputs.dtype)
 
     def remembering(count: int, lengthscales: np.ndarray) -> Member:
         corrections = (
             LocalKriging(*jax.device_put((view[:count], fields[:count], scale, weights[:count])))
-            for view, scale in zip(views, lengthscales.astype(outputs.dtype), strict=False)
+            for view, scale in zip(views, lengthscales.astype(outputs.dtype), strict=True)
         )
-        return Member(network, tuple(corrections), (), *shallow)
+        return dataclasses.replace(member, corrections=tuple(corrections))
 
     # A lengthscale follows the distance from new rows to the nearest training rows.
-    distances = remembering(len(kept), np.ones(VIEWS)).estimates(data.X[held[:128]]).distances
+    distances = remembering(len(kept), np.ones(len(views))).estimates(data.X[held[:128]]).distances
     lengthscales = np.maximum(_SPACINGS_PER_LENGTHSCALE * np.median(distances, axis=0), 1e-3)
     estimates = remembering(len(kept), lengthscales).estimates(data.X[held])
     return remembering(len(rows), lengthscales), estimates
-
-
-VIEWS = 2
-
-
-def sensitivities(
-    networks: list[DeepRKHM], X: np.ndarray, sources: np.ndarray, count: int
-) -> np.ndarray:
-    """The mean squared change in the outputs when a column is taken from another row."""
-    X, squares = X[:_PROBED_ROWS], []
-
-    def outputs(X: np.ndarray) -> np.ndarray:
-        return np.mean([outputs_and_views(network, X)[0] for network in networks], axis=0)
-
-    for some in np.array_split(np.arange(count), math.ceil(count / _PROBED_AT_ONCE)):
-        mixed = np.where(sources == some[:, None, None], np.roll(X, 1, axis=0), X)
-        changes = outputs(np.vstack(mixed)).reshape(len(some), len(X), -1) - outputs(X)
-        squares.extend((changes**2).mean(axis=(1, 2)))
-    return np.array(squares, float)

@@ -18,9 +18,10 @@ from .arguments import Arguments, class_indices, class_labels, numeric_targets
 from .blend import Blend
 from .crew import crew
 from .encoding import Encoding, as_table
-from .fitting import Fitted, fit_members, planned_steps, sensitivities
+from .fitting import Fitted, fit_members
 from .predictors import BlendClassifier, BlendRegressor, variance_terms
 from .recipe import Data, Recipe
+from .relevance import sensitivities
 from .rows import TrainingRows
 from .scaling import choose_scaler, training_inputs
 
@@ -82,8 +83,7 @@ class _Estimator(BaseEstimator):
     def feature_importances_(self) -> np.ndarray:
         """Each column's share in how far the networks' outputs move when it is shuffled."""
         networks, encoding = list(self.networks_), vars(self)["model_"].encoding
-        amounts = sensitivities(networks, self._pf_rows, self._sources, len(encoding.columns))
-        amounts = encoding.by_given_column(amounts)
+        amounts = encoding.by_given_column(sensitivities(networks, self._pf_rows, self._sources))
         return amounts / amounts.sum() if amounts.any() else np.full(len(amounts), 1 / len(amounts))
 
     _pf_rows: np.ndarray
@@ -103,7 +103,7 @@ class _Estimator(BaseEstimator):
             rows.taken(rng.permutation(len(rows.X))),
             Recipe.for_size(*rows.X.shape, **settings),
         )
-        with crew(planned_steps(sized, len(rows.X)), self.progress) as workers:
+        with crew(sized.members * sized.steps, self.progress) as workers:
             folds = rows.folds(sized.members, rng)
             encoding, X, sources = encoding.fitted(rows.X, rows.y, rows.weights, folds)
             y, recipe = host_samples(rows.y, "y"), Recipe.for_size(*X.shape, **settings)
@@ -251,9 +251,8 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         log_shares = np.log(np.average(rows.y, axis=0, weights=rows.weights))
         fitted, held, shared, attributes = self._trained(given, encoding, rows, log_shares)
         terms = fitted.estimates.means
-        is_network = np.arange(terms.shape[2]) < fitted.is_correction.argmax()
         weights, biases = calibration.logit_weights(
-            terms, held.y, is_network / is_network.sum(), log_shares, held.weights
+            terms, held.y, np.eye(terms.shape[2])[0], log_shares, held.weights
         )
         # Weighting a class multiplies its odds, so no training has to know of it.
         model = BlendClassifier(

@@ -19,6 +19,16 @@ class TablePredictor(Predictor):
 
     encoding: Encoding | None = eqx.field(kw_only=True)
 
+    @property
+    def readings(self) -> list[str]:
+        """How each column is read, in words."""
+        if self.encoding is None or self.encoding.projection is not None:
+            count = (
+                self.inputs.offset.size if self.encoding is None else self.encoding.given_columns
+            )
+            return ["numbers"] * count
+        return [column.reading for column in self.encoding.columns]
+
     def scaled(self, X: Any) -> np.ndarray:
         return self._in_blocks(lambda inputs: inputs, X)
 

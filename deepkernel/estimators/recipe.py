@@ -17,12 +17,14 @@ from ..layers import ColumnLayer, LayerSpec
 from ..models import DeepRKHM
 from ..objective import Objective
 from ..parameters import frozen
+from ..programs import SMALL, USUAL, usually
 from ..training import Progress, fit
 from ..training.optimizers import default_optimizer
 
 SMALL_DATA = 5000  # rows
 CHECK_EVERY = 50  # steps
 _USUAL_ROWS = 20_000  # beyond, the budget grows
+_MANY_CENTERS = 128
 _SNAPSHOTS = 20
 _AVERAGED_SHARE = 0.15  # of the steps
 
@@ -52,8 +54,6 @@ class Recipe:
     learning_rate: float
     norm_weight: float
     pf_weight: float
-    variation_weight: float = 0.6
-    dropout: float = 0.0
 
     @classmethod
     def for_size(cls, rows: int, inputs: int, **given: Any) -> Self:
@@ -71,26 +71,12 @@ class Recipe:
         given = {name: np.asarray(x).tolist() for name, x in given.items() if x is not None}
         return cls(**{"width": min(max(16, inputs), 32), **sizes, **given})
 
-    @property
-    def shallow(self) -> Self:
-        """A network that errs otherwise: it is nearly additive, and leans on no one input."""
-        return dataclasses.replace(
-            self,
-            depth=1,
-            num_centers=min(self.num_centers, 48),
-            steps=-(-self.steps // 3),
-            variation_weight=self.variation_weight / 3,
-            dropout=0.12,
-        )
-
-    def train(
-        self, data: Data, key: PRNGKeyArray, report: Callable[[int, DeepRKHM | None], bool]
-    ) -> None:
+    def train(self, data: Data, seed: int, report: Callable[[int, DeepRKHM | None], bool]) -> None:
         """`report` gets each check's step, and at twenty of them a network. It says when to stop.
 
         Before the last, the learning rate is still high, so each is a mean of recent parameters.
         """
-        column_key, model_key, fit_key = jax.random.split(key, 3)
+        column_key, model_key, fit_key = (jax.random.key(seed + at) for at in range(3))
         # Few rows are repeated, so that all such tables compile the same programs.
         least = max(2 * self.batch_size, self.num_centers)
         X, y, weights, _ = data.on(np.arange(-(-least // len(data.X)) * len(data.X)) % len(data.X))
@@ -104,8 +90,9 @@ class Recipe:
             is_due = progress.step // CHECK_EVERY % -(-checks // _SNAPSHOTS) == 0
             return report(progress.step, jax.tree.map(_mean, *recent) if is_due else None)
 
-        fit(
-            self.network(X, y.shape[1], column_key, model_key),
+        network = self.network(X, y.shape[1], column_key, model_key)
+        usually(SMALL if self.num_centers < _MANY_CENTERS else USUAL)(fit)(
+            network,
             X,
             y,
             sample_weight=weights if np.ptp(weights) else None,
@@ -132,9 +119,11 @@ class Recipe:
 
     def objective(self, data: Data) -> "_Objective":
         rows, outputs = len(data.X), data.y.shape[1] if data.log_shares is None else 1
-        weights = self.norm_weight / (2 * rows * outputs), self.variation_weight / math.sqrt(rows)
+        # Many rows of targets can tell the columns that need steps from those that do not.
+        variation = 2 if rows > SMALL_DATA and data.log_shares is None else 0.6
+        weights = self.norm_weight / (2 * rows * outputs), variation / math.sqrt(rows)
         pf = regularizers.PerronFrobenius(self.pf_weight, subsample=64) if self.pf_weight else None
-        return _Objective(data.log_shares, *map(np.array, weights), pf, self.dropout)
+        return _Objective(data.log_shares, *map(np.array, weights), pf)
 
 
 class _Objective(eqx.Module):
@@ -144,12 +133,9 @@ class _Objective(eqx.Module):
     norm_weight: np.ndarray
     variation_weight: np.ndarray
     pf: regularizers.PerronFrobenius | None
-    dropout: float = eqx.field(static=True)
 
     def __call__(self, model: DeepRKHM, batch: Any, *, key: PRNGKeyArray) -> Array:
         X, y = batch[:2]  # rows are drawn by their weights, so each counts once
-        if self.dropout:
-            X = jnp.where(jax.random.bernoulli(key, self.dropout, X.shape), 0, X)
         batch = X, y, {"log_shares": self.log_shares}
         terms = {} if self.pf is None else {"pf": self.pf}
         value = Objective(_loss, terms)(model, batch, key=key if terms else None)[0]

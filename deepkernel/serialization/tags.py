@@ -79,7 +79,7 @@ TAGS = indexed(
         ),
         *_alike("estimators.blend", "ExactLayer Ranks"),
         *_alike("estimators.blend", "Blend", exact={"tuple": []}),
-        *_alike("estimators.blend", "Member", shallow=None),
+        *_alike("estimators.blend", "Member", stretch=None),
         *_alike("estimators.kriging", "LocalKriging", weights=None),
         *_alike("estimators.columns", "Categories Dates Numbers"),
         *_alike("estimators.encoding", "Encoding"),
