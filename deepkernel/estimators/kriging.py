@@ -17,6 +17,7 @@ _NEIGHBORS = 24
 _CLOSEST = 4
 _NOISE = 0.1
 _GROUP = 32  # points; every size class is a multiple of it
+_FEW_POINTS = _GROUP**2 * 2
 _CHUNK = 128  # rows; each takes a solve, so padding is dear
 
 
@@ -38,10 +39,11 @@ class LocalKriging(eqx.Module):
     def predict(self, X: Float[np.ndarray, "t D"]) -> Nearby:
         points, residuals = np.asarray(self.points), np.asarray(self.residuals)
         origin = points.mean(axis=0, dtype=float).astype(points.dtype)
-        padding, points = ((0, size_class(len(points)) - len(points)), (0, 0)), points - origin
+        size = size_class(len(points), per_doubling=8 if len(points) > _FEW_POINTS else 1)
+        padding, points = ((0, size - len(points)), (0, 0)), points - origin
         squares = np.pad((points**2).sum(axis=1), padding[0], constant_values=np.inf)
         weights = np.ones(len(points), points.dtype) if self.weights is None else self.weights
-        noise = np.pad(_NOISE / np.maximum(np.asarray(weights), 1e-20), padding[0], "edge")
+        noise = np.pad(_NOISE / np.clip(np.asarray(weights), 1e-20, 100), padding[0], "edge")
         known = jax.device_put(
             (np.pad(points, padding), np.pad(residuals, padding), noise, squares)
         )
@@ -66,7 +68,7 @@ def _nearby(
 
 def _candidates(points: Array, squares: Array, X: Array) -> Int[Array, "t candidates"]:
     """The neighbors lie in the groups with the nearest members, so no whole row is ever sorted."""
-    size = _GROUP if len(points) > _GROUP**2 * 2 else 2
+    size = _GROUP if len(points) > _FEW_POINTS else 2
     groups = len(points) // size
 
     def closer(best: Array, members: tuple[Array, Array]) -> tuple[Array, None]:
@@ -85,11 +87,21 @@ def _condition(
     between = jnp.linalg.norm(points[:, None] - points[None], axis=-1)
     gram = jnp.exp(-between / lengthscale) * jnp.outer(is_real, is_real)
     cross = jnp.exp(-distances / lengthscale) * is_real
-    factor = jnp.linalg.cholesky(gram + jnp.diag(noise))
-    weights = jax.scipy.linalg.cho_solve((factor, True), cross)
+    weights = _solved(gram + jnp.diag(noise), cross)
     return Nearby(
         residual=linalg.matmul(weights, residuals),
         variance=1 - (weights * cross).sum(),
         squared_residual=(residuals**2).mean(axis=0, where=is_real[:, None]),
         distance=distances[:_CLOSEST].mean(where=is_real[:_CLOSEST]),
     )
+
+
+def _solved(matrix: Array, vector: Array) -> Array:
+    """By elimination: batches of LAPACK calls deadlock JAX once every core has one."""
+
+    def eliminated(at: Array, system: Array) -> Array:
+        row = system[at] / system[at, at]
+        is_pivot = jnp.arange(len(system))[:, None] == at
+        return jnp.where(is_pivot, row[None], system - system[:, at, None] * row[None])
+
+    return jax.lax.fori_loop(0, len(matrix), eliminated, jnp.column_stack([matrix, vector]))[:, -1]

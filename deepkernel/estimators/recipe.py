@@ -22,7 +22,7 @@ from ..training import Progress, fit
 from ..training.optimizers import default_optimizer
 
 SMALL_DATA = 5000  # rows
-CHECK_EVERY = 50  # steps
+CHECK_EVERY = 100  # steps
 _USUAL_ROWS = 20_000  # beyond, the budget grows
 _MANY_CENTERS = 128
 _SNAPSHOTS = 20
@@ -61,6 +61,8 @@ class Recipe:
             sizes = {"num_centers": 16, "members": 5, "steps": 200, "batch_size": 64}
         elif rows < 512:
             sizes = {"num_centers": 32, "members": 5, "steps": 600, "batch_size": 64}
+        elif rows < 2048:
+            sizes = {"num_centers": 48, "members": 4, "steps": 1200, "batch_size": 128}
         elif rows <= SMALL_DATA:
             sizes = {"num_centers": 48, "members": 6, "steps": 1200, "batch_size": 128}
         else:
@@ -76,7 +78,6 @@ class Recipe:
 
         Before the last, the learning rate is still high, so each is a mean of recent parameters.
         """
-        column_key, model_key, fit_key = (jax.random.key(seed + at) for at in range(3))
         # Few rows are repeated, so that all such tables compile the same programs.
         least = max(2 * self.batch_size, self.num_centers)
         X, y, weights, _ = data.on(np.arange(-(-least // len(data.X)) * len(data.X)) % len(data.X))
@@ -90,7 +91,7 @@ class Recipe:
             is_due = progress.step // CHECK_EVERY % -(-checks // _SNAPSHOTS) == 0
             return report(progress.step, jax.tree.map(_mean, *recent) if is_due else None)
 
-        network = self.network(X, y.shape[1], column_key, model_key)
+        network = self.network(X, y.shape[1], seed)
         usually(SMALL if self.num_centers < _MANY_CENTERS else USUAL)(fit)(
             network,
             X,
@@ -103,10 +104,11 @@ class Recipe:
             check_every=CHECK_EVERY,
             callbacks=[check],
             progress=False,
-            key=fit_key,
+            key=jax.random.key(seed),
         )
 
-    def network(self, X: np.ndarray, outputs: int, *keys: PRNGKeyArray) -> DeepRKHM:
+    def network(self, X: np.ndarray, outputs: int, seed: int) -> DeepRKHM:
+        keys = [jax.random.key(seed + at) for at in (1, 2)]
         widths = [self.width] * (self.depth - 1) + [outputs]
         layers = [LayerSpec(kernels.Matern32(), algebras.Diagonal(width)) for width in widths]
         links = [ColumnLayer.from_data(X, self.width, key=keys[0]), *layers]
