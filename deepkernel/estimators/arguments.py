@@ -63,7 +63,8 @@ class Arguments(NamedTuple):
 
 
 def _leading_axes(matrix: Any) -> np.ndarray:
-    return randomized_svd(matrix, _AXES, random_state=0)[2].T
+    _, sizes, axes = randomized_svd(matrix, _AXES, random_state=0)
+    return axes[sizes >= 1e-6 * sizes[0]].T  # the others are rounding
 
 
 def _weights(weights: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..checks import host_samples
+from ..checks import working_dtype
 from ..chunks import padded_chunks
 from ..layers import KernelLayer
 from ..models import DeepRKHM
@@ -43,7 +43,7 @@ class Member(eqx.Module):
         """The views are the rows as the first kernel sees them, as the last does, and stretched."""
         outputs, views = outputs_and_views(self.network, X)
         if self.stretch is not None:
-            views = [*views, np.clip(X, -_FARTHEST, _FARTHEST) @ self.stretch]
+            views = [*views, X @ self.stretch]
         return outputs, views
 
     def estimates(self, X: np.ndarray) -> Estimates:
@@ -100,7 +100,7 @@ class Blend(eqx.Module):
 
     def estimate(self, X: np.ndarray) -> tuple[Float[np.ndarray, "n k"], Estimates]:
         """The blended mean, and what it is made of."""
-        X = host_samples(X, "X")
+        X = np.clip(X, -_FARTHEST, _FARTHEST).astype(working_dtype(X.dtype))
         each = [member.estimates(X) for member in self.members]
         estimates = jax.tree.map(lambda *rows: np.mean(rows, axis=0, dtype=float), *each)
         estimates = estimates.with_means([layer.predict(X) for layer in self.exact])

@@ -206,7 +206,9 @@ def _mean_targets(places: np.ndarray, count: int, examples: Examples) -> tuple[F
         return np.hstack([sums[:, :-1] / (rows + _PRIOR_ROWS), np.log1p(rows)])
 
     total = sums.sum(axis=0)
-    return summary(total), summary(total[places] - sums[where])
+    by_level, by_row = summary(total), summary(total[places] - sums[where])
+    by_level[-1, -1] = np.quantile(by_row[:, -1], 0.02)  # a count that training has met
+    return by_level, by_row
 
 
 def _level(text: str, notation: Notation) -> str:

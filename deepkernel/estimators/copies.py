@@ -112,8 +112,9 @@ def _repeated_share(groups: Groups) -> float:
 
 
 def sorted_rows(rows: np.ndarray) -> Int[np.ndarray, " n"]:
-    """A number for each distinct row, whatever their order."""
-    rows = np.ascontiguousarray(rows + 0.0)  # −0 becomes 0
+    """Each row's place among the distinct rows, which a change of units leaves as it is."""
+    bits = np.ascontiguousarray(rows + 0.0, float).view(np.int64)  # −0 becomes 0
+    rows = (bits ^ (bits >> 63 | np.int64(-(2**63)))).astype(">i8")  # as bytes, in order of value
     return np.unique(rows.view(f"V{rows[0].nbytes}").ravel(), return_inverse=True)[1]
 
 

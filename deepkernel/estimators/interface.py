@@ -257,7 +257,7 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         # Weighting a class multiplies its odds, so no training has to know of it.
         model = BlendClassifier(
             Blend(fitted.members, np.tile(weights, (len(classes), 1)), fitted.exact),
-            labels=tuple(classes.tolist()),
+            labels=tuple(np.array(classes.tolist()).tolist()),
             biases=biases + np.log(factors),
             **shared,
         )

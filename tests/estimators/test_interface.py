@@ -1,10 +1,12 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
+from scipy import optimize, special
 from sklearn import datasets
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
@@ -62,13 +64,26 @@ def test_a_regressor_survives_pickle_and_save(regressor, tmp_path):
 
 def test_pf_norms_are_the_networks(regressor):
     network, X = regressor.networks_[1], regressor._pf_rows
-    grams = [
-        Matern(np.asarray(layer.kernel.kernel.lengthscale), nu=1.5)(reference.wide(inputs))
-        * float(layer.kernel.kernel.variance)
-        for layer, inputs in zip(network.layers, network.activations(X), strict=False)
-    ]
-    assert regressor.pf_norms_.shape == (2, 1)
-    assert_close(regressor.pf_norm_[1], reference.pf_norm(*grams), 1e-2)
+    steps, kernel = jax.device_get(network.chain[0].steps), network.chain[-1].kernel.kernel
+    ramps = np.clip((X[:, steps.columns] - steps.starts) * steps.slopes, 0, 1)
+    features = reference.wide(np.hstack([ramps - steps.means, X]))
+    last = Matern(np.asarray(kernel.lengthscale), nu=1.5)(reference.wide(network.activations(X)[2]))
+    expected = reference.pf_norm(features @ features.T, last * float(kernel.variance))
+    assert regressor.pf_norms_.shape == (2, 2)
+    assert_close(regressor.pf_norm_[1], expected, 3e-2)
+
+
+def test_importances_follow_the_columns_that_matter(regressor):
+    time, tiny, idle = regressor.feature_importances_
+    # Of the two targets' variances, sin(3u) explains 0.61, and the second column 0.39 and 0.79.
+    np.testing.assert_allclose([time, tiny, idle], [0.34, 0.66, 0], atol=0.05)
+
+
+def test_threads_predict_side_by_side(regressor):
+    X = table(600, seed=2)[0]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(regressor.predict, [X] * 4))
+    np.testing.assert_array_equal(results, [regressor.predict(X)] * 4)
 
 
 @pytest.mark.slow
@@ -112,30 +127,39 @@ def test_local_kriging_is_a_gp_on_the_nearest_rows(count, rng):
         assert_close(nearby.variance[index], std[0, 0] ** 2, 1e-3)
 
 
-def test_the_exact_layer_and_its_evidence_ignore_their_padding(rng):
-    X, y, new = (normal(rng, 41, 2).astype("f") for _ in range(3))
-    process = dk.gp.GaussianProcess(dk.kernels.Matern52(1.3), 0.2)
-    kernel = Matern(1.3, "fixed", nu=2.5)
-    expected = GaussianProcessRegressor(kernel, alpha=0.2).fit(X, y)
-    evidence = exact._evidence(process, *exact._padded(X, y))
-    assert_close(evidence, expected.log_marginal_likelihood_value_, 1e-5)
-    assert_close(exact.exact_layer(process, X, y).apply(new), expected.predict(new), 1e-4)
+@pytest.mark.parametrize(("family", "nu"), [(exact.SMOOTH, 2.5), (exact.ROUGH, 0.5)])
+def test_the_exact_layer_is_a_gp_with_less_noise_on_heavier_rows(family, nu, rng):
+    (X, new), y, weights = normal(rng, 2, 41, 3), normal(rng, 41, 1), rng.uniform(0.5, 2, 41)
+    process = exact.Process(family, X, y, weights, np.array([0, 1, 1]))
+    logs, kernel = np.log([0.2, 1.3, 2.0]), Matern([1.3, 2.0, 2.0], "fixed", nu=nu)
+
+    def expected(rows):
+        return GaussianProcessRegressor(kernel, alpha=0.2 / weights[rows]).fit(X[rows], y[rows])
+
+    coefficients, (held_out,) = process.solved(logs, [np.arange(7)])
+    assert_close(held_out[:, 0], expected(slice(7, None)).predict(X[:7]), 1e-6)
+    layer = process.layer(logs, coefficients)
+    assert_close(layer.apply(new)[:, 0], expected(slice(None)).predict(new), 1e-4)
+    slope = optimize.approx_fprime(logs, lambda logs: process.cost(logs)[0], 1e-6)
+    assert_close(process.cost(logs)[1], slope, 1e-4)
 
 
 def test_calibration_recovers_known_parameters(rng):
     terms, noise = np.column_stack([np.ones(50_000), rng.random((50_000, 2))]), normal(rng, 50_000)
-    known = np.array([0.5, 2.0, 0.0])
-    assert_close(calibration.mean_weights(terms, terms @ known + noise, np.ones(3)), known, 0.03)
-    assert_close(calibration.variance_weights(terms, noise * np.sqrt(terms @ known)), known, 0.05)
+    known, ones = np.array([0.5, 2.0, 0.0]), np.ones(50_000)
+    found = calibration.mean_weights(terms, terms @ known + noise, np.ones(3), ones)
+    assert_close(found, known, 0.03)
+    found = calibration.variance_weights(terms, noise * np.sqrt(terms @ known), ones)
+    assert_close(found, known, 0.05)
     scores, biases = normal(rng, 50_000, 3), np.array([1.0, 0.0, -1.0])
-    labels = (2 * scores + biases + rng.gumbel(size=scores.shape)).argmax(axis=1)
-    found = calibration.logit_weights(scores[..., None], np.eye(3)[labels], np.ones(1))
+    labels = np.eye(3)[(2 * scores + biases + rng.gumbel(size=scores.shape)).argmax(axis=1)]
+    found = calibration.logit_weights(scores[..., None], labels, np.ones(1), np.zeros(3), ones)
     assert_close(np.hstack(found), [2, *biases], 0.03)
 
 
 def test_intervals_cover_their_share_under_heavy_tails(rng):
     errors = rng.standard_t(1.5, size=20_000)
-    variance = calibration.variance_weights(np.ones((20_000, 1)), errors)[0]
+    variance = calibration.variance_weights(np.ones((20_000, 1)), errors, np.ones(20_000))[0]
     assert 0.935 < np.mean(abs(errors) < 1.96 * variance**0.5) < 0.965
 
 
@@ -144,7 +168,7 @@ def test_the_seed_alone_decides_the_fit_also_in_float64(x64):
     X, _, y = table(40, seed=0)
     fits = [DeepRKHMRegressor(**QUICK, random_state=seed).fit(X, y) for seed in (0, 0, 1)]
     first, again, other = (fit.predict(X) for fit in fits)
-    assert fits[0].networks_[1].centers.dtype == np.float64
+    assert fits[0].networks_[1].layers[1].centers.dtype == np.float64
     assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
 
 

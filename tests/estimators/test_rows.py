@@ -60,9 +60,20 @@ def test_levels_that_repeat_by_chance_keep_their_counts(rng):
 
 def test_copies_become_the_unique_rows_and_repeats_their_mean():
     rows = TrainingRows.of(X.repeat(3, axis=0), y.repeat(3)[:, None], has_strays=True)
-    np.testing.assert_array_equal(np.c_[rows.X, rows.y, rows.single_y], np.c_[X, y, y])
+    rows, order = rows.taken(np.argsort(rows.X[:, 0])), np.argsort(X[:, 0])
+    np.testing.assert_array_equal(np.c_[rows.X, rows.y, rows.single_y], np.c_[X, y, y][order])
     rows = TrainingRows.of(np.r_[X, X], np.r_[y - 1, y + 1][:, None], has_strays=True)
-    assert_close(np.c_[rows.y, abs(rows.single_y - rows.y)], np.c_[y, np.ones(500)], 1e-12)
+    rows = rows.taken(np.argsort(rows.X[:, 0]))
+    assert_close(np.c_[rows.y, abs(rows.single_y - rows.y)], np.c_[y[order], np.ones(500)], 1e-12)
+
+
+def test_whole_weights_are_copies_in_any_order(rng):
+    counts, order = rng.integers(1, 4, size=500), rng.permutation(500)
+    weighted = TrainingRows.of(X[order], y[order, None], 1.0 * counts[order], has_strays=True)
+    copied = TrainingRows.of(X.repeat(counts, 0), y.repeat(counts)[:, None], has_strays=True)
+    np.testing.assert_array_equal(np.column_stack(weighted[:4]), np.column_stack(copied[:4]))
+    weights = weighted.weights[np.argsort(weighted.X[:, 0])]
+    assert_close(weights, counts[np.argsort(X[:, 0])] / counts.mean(), 1e-12)
 
 
 def test_strays_are_told_from_heavy_tails_and_rare_peaks(rng):
@@ -87,14 +98,13 @@ def test_a_warp_evens_out_crowded_columns_alone():
     np.testing.assert_allclose(warp.invert(warp.apply(crowded)), crowded, rtol=1e-9)
 
 
-def test_dates_are_refused_by_name():
+def test_a_closed_form_refuses_dates_by_name():
     frame = pd.DataFrame({"size": y, "day": pd.date_range("2020-01-01", periods=500)})
     days = frame.assign(day=frame["day"].dt.date)
     cases = [(frame, "Column 'day'"), (days, "Column 'day'"), (frame[["day"]].to_numpy(), "X must")]
     for inputs, message in cases:
-        for call in (DeepRKHMRegressor().fit, dk.gp.KernelRidge(dk.kernels.RBF()).condition):
-            with pytest.raises(ValueError, match=f"{message}.*fixed start"):
-                call(inputs, y)
+        with pytest.raises(ValueError, match=f"{message}.*fixed start"):
+            dk.gp.KernelRidge(dk.kernels.RBF()).condition(inputs, y)
 
 
 def scores(inputs, targets, new=X_new, new_targets=y_new):

@@ -86,6 +86,19 @@ def estimator(cls, y):
     return cls(depth=2, width=2, num_centers=3, members=1, steps=20).fit(X, y).model_
 
 
+def mixed(X):
+    """Numbers with gaps, categories and dates."""
+    days = np.datetime64("2026-01-01") + (100 * X[:, 2]).astype(int)
+    cells = np.where(X[:, 0] > 0.5, np.nan, X[:, 0]), np.where(X[:, 1] > 0, "a", "b"), days
+    return np.column_stack([x.astype(str) for x in cells])
+
+
+def tables():
+    options = {"depth": 1, "width": 2, "num_centers": 3, "members": 1, "steps": 20}
+    pairs = (DeepRKHMRegressor, y), (DeepRKHMClassifier, y > 0)
+    return [cls(**options).fit(mixed(X), targets).model_ for cls, targets in pairs]
+
+
 def checkpointed(path, **options):
     """Least squares by Adam, in full batches."""
 
@@ -276,6 +289,14 @@ KINDS = {
     "symmetric": (symmetric, lambda parts: [*map(predict, parts[:2]), *moments(parts[2])]),
     "operators": (operators, spectra),
     "words": (words, lambda model: model.predict(NEW.reshape(3, 2, 2))),
+    "columnwise": (
+        lambda: chain(X, dk.LayerSpec(kernels.Columnwise(kernels.RBF()), algebras.Diagonal(4))),
+        predict,
+    ),
+    "tables": (
+        tables,
+        lambda x: [x[0].predict_quantiles(mixed(NEW), [0.1, 0.7]), x[1].predict_proba(mixed(NEW))],
+    ),
     "regressor": (lambda: estimator(DeepRKHMRegressor, y), lambda model: model.predict(NEW, True)),
     "classifier": (lambda: estimator(DeepRKHMClassifier, y > 0), lambda m: m.predict_proba(NEW)),
 }

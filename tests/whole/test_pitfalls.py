@@ -78,11 +78,17 @@ def test_bytes_and_column_targets_give_the_same_result(train):
     assert_close(np.ravel(train(X, y[:, None])(X)), expected, 1e-5)
 
 
-@everywhere
-def test_a_missing_value_is_refused_with_its_row(train):
+@pytest.mark.parametrize("name", [*LOW_LEVEL, *ESTIMATORS])
+def test_a_missing_value_is_taken_as_such_or_refused_with_its_row(name):
+    train = (LOW_LEVEL | ESTIMATORS)[name]
     holed = np.where(np.arange(24)[:, None] == 17, np.nan, X)
     masked = np.ma.masked_array(X, np.isnan(holed))
-    for arguments in [(holed, X), (X, holed), (masked, X), (X, masked)]:
+    cases = [(holed, X), (X, holed), (masked, X), (X, masked)]
+    if name in ESTIMATORS:
+        np.testing.assert_array_equal(train(masked, y)(masked), train(holed, y)(holed))
+        endless = np.where(np.isnan(holed), np.inf, X)
+        cases = [(endless, X), (X, endless)]
+    for arguments in cases:
         with pytest.raises(ValueError, match="row 17"):
             train(arguments[0], y)(arguments[1])
 
