@@ -8,6 +8,7 @@ import typer
 SUITES = {
     "speed": ["table", "operations", "spectral", "likelihood", "gp", "shifts", "transfer"],
     "accuracy": [
+        "tables",
         "regression",
         "classification",
         "ablation",

@@ -28,11 +28,12 @@ def rmse(predictions, y):
 
 
 def score(fit, train, test):
-    """Time `fit(X, y)`, and score the function from inputs to `(mean, std)` that it returns."""
+    """Time `fit(X, y)`, and score the function from inputs to means, or `(mean, std)`."""
     start = time.perf_counter()
     predict = fit(*train)
     scores = {"seconds": time.perf_counter() - start}
-    (mean, std), y = predict(test[0]), test[1]
+    predicted, y = predict(test[0]), test[1]
+    mean, std = predicted if isinstance(predicted, tuple) else (predicted, None)
     scores["rmse"] = rmse(mean, y)
     if std is not None:
         scores["nll"] = float(-norm.logpdf(y, mean, std).mean())

@@ -4,21 +4,20 @@ Results are cached in the device's folder in benchmarks/results. A run fits what
 and the methods named by --rerun, and writes the tables to accuracy.md beside the cache.
 """
 
+import functools
 import importlib
-import json
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import joblib
 import numpy as np
 
 from ..timing import fresh
 from ..uci import LARGE, SMALL, load_split, score
+from .cache import OURS, cached_scores
 
-OURS = "deepkernel"
 METHODS = {
     OURS: "accuracy.regression.ours",
+    "CatBoost": "peers.table_models.catboost",
+    "RealMLP": "peers.table_models.realmlp",
     "DKL": "peers.gpytorch_models.dkl",
     "DKL, shorter": "peers.gpytorch_models.dkl",
     "exact GP": "peers.gpytorch_models.exact_gp",
@@ -45,37 +44,11 @@ def is_too_slow(method, name, split):
     return method == "exact GP" and name in LARGE
 
 
-def measure(method, folder, name, split):
+def measure(folder, method, name, split):
     module, function = METHODS[method].rsplit(".", 1)
     fit = getattr(importlib.import_module(f"benchmarks.{module}"), function)
     budget = [SECONDS[method][name in LARGE]] if method in SECONDS else []
-    scores = score(lambda X, y: fit(X, y, *budget), *load_split(folder, name, split))
-    return {**scores, "cores": joblib.cpu_count()}
-
-
-def run(folder, methods, rerun, splits, cache):
-    results = json.loads(cache.read_text()) if cache.exists() else {}
-    for method in methods:
-        cases = [
-            (name, split)
-            for name in SMALL + LARGE
-            for split in splits
-            if not is_too_slow(method, name, split)
-            and (method in rerun or f"{method}/{name}/{split}" not in results)
-        ]
-        # A new process for each of our fits, so that every one pays for its compilation.
-        context, tasks = multiprocessing.get_context("spawn"), 1 if method == OURS else None
-        with ProcessPoolExecutor(1, context, max_tasks_per_child=tasks) as pool:
-            for name, split in cases:
-                try:
-                    scores = pool.submit(measure, method, folder, name, split).result()
-                except ModuleNotFoundError as error:
-                    print(f"{method} is skipped: {error}")
-                    break
-                results[f"{method}/{name}/{split}"] = scores
-                print(method, name, split, {k: round(v, 4) for k, v in scores.items()}, flush=True)
-                cache.write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
-    return results
+    return score(lambda X, y: fit(X, y, *budget), *load_split(folder, name, split))
 
 
 def table(results, splits, key, digits, mark_lowest=True):
@@ -106,7 +79,9 @@ def main(
     if unknown := {*(method or ()), *(rerun or ())} - set(METHODS):
         raise SystemExit(f"There is no method {unknown.pop()!r}. They are {', '.join(METHODS)}.")
     cache, splits = cache or fresh("timing.results_folder") / "accuracy.json", split or [0, 1, 2]
-    results = run(uci, method or METHODS, rerun or [OURS], splits, cache)
+    pairs = [(name, split) for name in SMALL + LARGE for split in splits]
+    cases = {m: [pair for pair in pairs if not is_too_slow(m, *pair)] for m in method or METHODS}
+    results = cached_scores(functools.partial(measure, uci), cases, rerun or [OURS], cache)
     layout = ("rmse", 4), ("nll", 2), ("coverage", 3, False), ("seconds", 0, False)
     tables = "\n".join(table(results, splits, *columns) for columns in layout)
     cache.with_suffix(".md").write_text(tables)
