@@ -20,7 +20,7 @@ USUAL: Options = (("xla_cpu_use_fusion_emitters", False), *LARGE)
 SMALL: Options = (*USUAL, ("xla_backend_optimization_level", 1))
 ONCE: Options = (*USUAL, ("xla_backend_optimization_level", 0))  # not worth optimizing
 _MANY_ROWS = 2048
-_usual = ContextVar("usual", default=USUAL)
+_usual: ContextVar[Options] = ContextVar("usual", default=USUAL)
 
 
 class Program:

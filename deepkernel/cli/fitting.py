@@ -47,7 +47,7 @@ class Roles:
         def named(column: str | None) -> Any:
             return None if column is None else table.names_of([column])[0]
 
-        special = [named(target), named(weights), named(groups)]
+        special = named(target), named(weights), named(groups)
         taken = [name for name in special if name is not None]
         if taken.count(special[0]) > 1:
             raise ValueError(f"The target, {special[0]!r}, cannot also be the weights or groups.")
@@ -88,7 +88,7 @@ class Roles:
         lines = [
             f"  {name:<{width}}  {readings.get(name, 'not used')}" for name in self.table.names
         ]
-        if len(strays := getattr(estimator, "ignored_rows_", ())):
+        if len(strays := getattr(estimator, "ignored_rows_", [])):
             lines.append(
                 f"Left out for a stray target: {len(strays):,} of the rows, the first at "
                 f"{self.table.where(strays[0])}"

@@ -7,6 +7,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.extmath import randomized_svd
 from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
 
 from ..checks import require_no_dates, require_numbers, require_unmasked
 from .columns import Categories
@@ -14,6 +15,7 @@ from .encoding import Encoding, as_table
 from .frames import Cells
 from .rows import TrainingRows
 
+_NO_LABELS = "nan", "<NA>", "inf", "-inf"
 _AXES = 256  # that a wide sparse matrix keeps
 
 
@@ -33,6 +35,7 @@ class Arguments(NamedTuple):
             raise ValueError(
                 f"X has 0 feature(s) (shape={np.shape(X)}) while a minimum of 1 is required."
             )
+        validate_data(BaseEstimator(), X, skip_check_array=True)  # its names, before any training
         weights = np.ones(shape[0]) if weights is None else _weights(weights)
         groups = None if groups is None else np.asarray(groups)
         for name, values in {"y": y, "sample_weight": weights, "groups": groups}.items():
@@ -57,9 +60,8 @@ class Arguments(NamedTuple):
     def rows(self, y: np.ndarray, *, has_strays: bool) -> tuple[Encoding, TrainingRows]:
         encoding = Encoding.for_table(self.table, _leading_axes)
         data = encoding.codes(self.table), y, self.weights, self.groups
-        # With nothing beside them, nothing else could tell that its levels repeat by chance.
-        is_one_category = list(map(type, encoding.columns)) == [Categories]
-        return encoding, TrainingRows.of(*data, has_strays=has_strays, are_levels=is_one_category)
+        categories = [at for at, x in enumerate(encoding.columns) if isinstance(x, Categories)]
+        return encoding, TrainingRows.of(*data, has_strays=has_strays, categories=categories)
 
 
 def _leading_axes(matrix: Any) -> np.ndarray:
@@ -69,9 +71,7 @@ def _leading_axes(matrix: Any) -> np.ndarray:
 
 def _weights(weights: Any) -> np.ndarray:
     require_unmasked(weights, "sample_weight")
-    weights = check_array(
-        weights, ensure_2d=False, dtype=np.dtype(float), input_name="sample_weight"
-    )
+    weights = _floats(weights, "sample_weight")
     if (weights < 0).any():
         row = np.argwhere(weights < 0)[0, 0]
         raise ValueError(f"sample_weight must be zero or positive; row {row} has {weights[row]}.")
@@ -89,18 +89,23 @@ def _numbered_groups(groups: np.ndarray) -> np.ndarray:
 def numeric_targets(y: Any, estimator: BaseEstimator) -> np.ndarray:
     _require_given(y, estimator)
     require_no_dates(y, "y")
-    options = {"ensure_2d": False, "ensure_all_finite": False, "ensure_min_samples": 0}
-    return require_numbers(check_array(y, dtype=np.dtype(float), input_name="y", **options), "y")
+    return _floats(y, "y")
+
+
+def _floats(values: Any, name: str) -> np.ndarray:
+    options: Any = {"ensure_2d": False, "ensure_all_finite": False, "ensure_min_samples": 0}
+    options |= {"dtype": float, "input_name": name}
+    return require_numbers(check_array(values, **options), name)
 
 
 def class_labels(y: Any, estimator: BaseEstimator) -> np.ndarray:
     _require_given(y, estimator)
     y = column_or_1d(y, warn=True)
     if y.dtype.kind in "Of":
-        is_gap = [x is None or (not isinstance(x, str) and str(x) in ("nan", "<NA>")) for x in y]
+        is_gap = [x is None or (not isinstance(x, str) and str(x) in _NO_LABELS) for x in y]
         if any(is_gap):
             raise ValueError(
-                f"y has no label in row {is_gap.index(True)}, only NaN or None. Drop the row, or "
+                f"y has no label in row {is_gap.index(True)}, only NaN, inf or None. Drop the row, or "
                 "fill it in."
             )
     return y

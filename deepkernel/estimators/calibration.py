@@ -36,7 +36,7 @@ def variance_weights(
     squares, weights = errors**2 + 1e-12, weights / weights.sum()
     units = weights @ squares / (weights @ terms + 1e-30)
 
-    def deviance(shares: np.ndarray) -> tuple[float, np.ndarray]:
+    def deviance(shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         variance = terms @ (units * shares)
         slope = weights * (1 - squares / variance) / variance
         return weights @ (np.log(variance) + squares / variance), units * (slope @ terms)

@@ -1,6 +1,7 @@
 """The kinds of column. Each reads cells as codes, and turns codes into a network's inputs."""
 
 import abc
+import collections
 import dataclasses
 import json
 import re
@@ -142,7 +143,7 @@ def _seconds(text: str) -> float:
 
 
 class Categories(Column):
-    """The commonest levels get a flag each. If there are more, all get their mean target too.
+    """The commonest levels get a flag each. The others get their mean target and count.
 
     Missing is a level. One that training had only once, or never, gets no flag and the mean of all.
     """
@@ -153,7 +154,16 @@ class Categories(Column):
 
     @classmethod
     def of(cls, cells: Cells) -> Self:
-        levels = sorted({_level(text, cells.notation) for text in cells.distinct()[0]})
+        spellings = {text: _level(text, cells.notation) for text in cells.distinct()[0]}
+        uses = collections.Counter(spellings.values())
+        # Codes such as 1.1 and 1.10 differ, if the table has both.
+        is_number = cells.notation.exact_number
+        levels = sorted(
+            {
+                x if uses[x] == 1 or is_number(text) is None else text
+                for text, x in spellings.items()
+            }
+        )
         return cls(_packed(levels), np.zeros(0, int), np.zeros((0, 0)))
 
     @property
@@ -170,7 +180,8 @@ class Categories(Column):
     def codes(self, cells: Cells) -> Codes:
         numbers = {level: code for code, level in enumerate(self.levels)}
         texts, index = cells.distinct()
-        return np.array([numbers.get(_level(x, cells.notation), np.nan) for x in texts])[index]
+        levels = (x if x in numbers else _level(x, cells.notation) for x in texts)
+        return np.array([numbers.get(level, np.nan) for level in levels])[index]
 
     def features(self, codes: Codes) -> Features:
         places = np.where(np.isnan(codes), -1, codes).astype(int)
@@ -186,14 +197,16 @@ class Categories(Column):
         flagged = np.argsort(-counts[is_kept], kind="stable")[: examples.most_flags]
         means, own = np.zeros((count + 1, 0)), np.zeros((len(codes), 0))
         if count > len(flagged):
-            means, own = _mean_targets(places, count, examples)
+            means, own = _mean_targets(places, count, flagged, examples)
         kept = _packed([levels[int(code)] for code in found[is_kept]])
         features = (column := type(self)(kept, flagged, means)).features(places.astype(float))
         features[:, features.shape[1] - own.shape[1] :] = own
         return column, features
 
 
-def _mean_targets(places: np.ndarray, count: int, examples: Examples) -> tuple[Features, Features]:
+def _mean_targets(
+    places: np.ndarray, count: int, flagged: np.ndarray, examples: Examples
+) -> tuple[Features, Features]:
     """Each level's, and each row's without its fold: a row must not see its own target."""
     y, weights, folds, _ = examples
     sums = np.zeros((_CROSS_FOLDS, count + 1, y.shape[1] + 1))
@@ -207,7 +220,10 @@ def _mean_targets(places: np.ndarray, count: int, examples: Examples) -> tuple[F
 
     total = sums.sum(axis=0)
     by_level, by_row = summary(total), summary(total[places] - sums[where])
-    by_level[-1, -1] = np.quantile(by_row[:, -1], 0.02)  # a count that training has met
+    # A flag would give away the level's total, and so what a row's own fold takes from it.
+    is_flagged = np.isin(places, flagged)
+    by_level[flagged], by_row[is_flagged] = 0, 0
+    by_level[-1, -1] = np.quantile(by_row[~is_flagged, -1], 0.02)  # a count that training has met
     return by_level, by_row
 
 
@@ -228,6 +244,8 @@ def column_for(cells: Cells) -> Column:
     """The kind that its type says, or else that most of its cells do. Others are then refused."""
     if cells.is_category:
         return Categories.of(cells)
+    if cells.values.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: split column {cells.name!r} in two.")
     kinds = Dates(), Numbers()
     for kind in kinds:
         if kind._typed(cells.values[:0]) is not None:

@@ -53,7 +53,8 @@ def _with_one_column_changed(X: np.ndarray, y: np.ndarray) -> Groups:
     terms = ranks * np.random.default_rng(0).integers(2**62, size=X.shape[1])  # a hash: it wraps
     total = terms.sum(axis=1)
     for column in range(X.shape[1]):
-        if len(np.unique(rest := total - terms[:, column])) > (1 - _LEAST_SHARE) * len(X):
+        rest = total - terms[:, column]
+        if np.count_nonzero(np.diff(np.sort(rest)) == 0) < _LEAST_SHARE * len(X):
             continue
         groups = _numbered(np.unique(rest, return_inverse=True)[1][:, None])
         if _disagreement(y, groups) == 0 and not _are_levels(

@@ -12,6 +12,7 @@ from .columns import Column, Examples, column_for
 from .frames import Frame
 
 _MOST_DENSE = 1024  # columns of a sparse matrix
+_MANY_ROWS = 100_000
 _FLAGS = 8, 64  # for one column, at least and at most
 _FLAG_CELLS = 2**26  # in all rows and columns together
 _TARGET_AXES = 8
@@ -29,7 +30,7 @@ class Encoding(Printable):
     def for_table(cls, table: Any, leading_axes: Callable[[Any], np.ndarray]) -> Self:
         """With each column's kind, for a `Frame` or a CSR matrix. It can read, until `fitted`."""
         projection = None
-        if sparse.issparse(table) and table.shape[1] > _MOST_DENSE:
+        if sparse.issparse(table) and _is_too_wide(*table.shape):
             projection = leading_axes(_finite(table)).astype(np.float32)
         frame = cls((), projection)._frame(table)
         return cls(tuple(map(column_for, frame.columns)), projection)
@@ -73,6 +74,10 @@ class Encoding(Printable):
         if self.projection is not None:
             return Frame.of(_finite(table) @ self.projection)
         return Frame.of(table.toarray() if sparse.issparse(table) else table)
+
+
+def _is_too_wide(rows: int, columns: int) -> bool:
+    return columns > (_MOST_DENSE if rows <= _MANY_ROWS else _MOST_DENSE // 4)
 
 
 def _finite(table: Any) -> Any:

@@ -68,7 +68,7 @@ class Process(NamedTuple):
         return value, np.array([noise, *np.bincount(self.sources, by_input)])
 
     def tuned(self) -> np.ndarray:
-        def posterior(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        def posterior(logs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             value, slope = self.cost(logs)
             spread = np.array([0, *(logs[1:] - logs[1:].mean())])
             return value + _SPREAD_PRIOR * spread @ spread / 2, slope + _SPREAD_PRIOR * spread

@@ -50,7 +50,8 @@ def fit_members(
     kept = [np.flatnonzero(folds != fold) if folds.any() else held[0] for fold in fold_of]
     seeds = np.random.default_rng(seed).integers(2**30, size=recipe.members).tolist()
     targets = data.y if data.log_shares is None else _standardized(data)
-    jobs = [(recipe, data, *own, crew) for own in zip(kept, held, seeds, strict=True)]
+    ends: list[int] = []
+    jobs = [(recipe, data, *own, ends, crew) for own in zip(kept, held, seeds, strict=True)]
     # While the first network compiles, the others could only wait for it.
     runs, exact = [crew.start(_run, *jobs[0])], []
     if len(folds) <= SMALL_DATA:
@@ -77,8 +78,15 @@ def _standardized(data: Data) -> np.ndarray:
 
 
 def _run(
-    recipe: Recipe, data: Data, kept: np.ndarray, held: np.ndarray, seed: int, crew: Crew
+    recipe: Recipe,
+    data: Data,
+    kept: np.ndarray,
+    held: np.ndarray,
+    seed: int,
+    ends: list[int],
+    crew: Crew,
 ) -> _Run:
+    """`ends` has the lengths of the runs that are over. No step beyond those could be chosen."""
     run, held_out, done = _Run([], []), data.on(held), 0
 
     def report(step: int, network: DeepRKHM | None) -> bool:
@@ -89,9 +97,11 @@ def _run(
             run.networks.append(network)
             run.losses.append(_loss(outputs_and_views(network, held_out.X)[0], held_out))
         stale = len(run.losses) - 1 - int(np.argmin(run.losses or [0]))
-        return crew.stopped.is_set() or (len(held) >= _TRUSTED_ROWS and stale >= _PATIENCE)
+        is_over = crew.stopped.is_set() or len(run.losses) >= min(ends, default=np.inf)
+        return is_over or (len(held) >= _TRUSTED_ROWS and stale >= _PATIENCE)
 
     recipe.train(data.on(kept), seed, report)
+    ends.append(len(run.losses))
     crew.advance(recipe.steps - done)
     return run
 

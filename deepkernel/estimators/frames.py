@@ -84,7 +84,7 @@ class Frame:
 def _matrix(X: Any) -> np.ndarray:
     """What lies under a mask is missing."""
     if isinstance(X, np.ma.MaskedArray):
-        X = X.astype(float if X.dtype.kind in "biuf" else object).filled(np.nan)
+        X = np.ma.filled(X.astype(float if X.dtype.kind in "biuf" else object), np.nan)
     matrix = np.asarray(X, object if isinstance(X, list | tuple) else None)
     if matrix.ndim != 2:
         raise ValueError(

@@ -160,7 +160,7 @@ class DeepRKHMRegressor(RegressorMixin, _Estimator):
         given = Arguments.checked(X, numeric_targets(y, self), sample_weight, groups)
         encoding, rows = given.rows(given.y.reshape(len(given.y), -1), has_strays=True)
         targets = Scaler.from_data(rows.y.reshape(-1, *given.y.shape[1:]))
-        floor = np.where(rows.y.min(axis=0) >= 0, 0, -np.inf)
+        floor = np.where(np.delete(given.y, rows.ignored, 0).min(axis=0) >= 0, 0, -np.inf).ravel()
         y, single_y = (targets.apply(y).reshape(len(y), -1) for y in (rows.y, rows.single_y))
         fitted, held, shared, attributes = self._trained(
             given, encoding, rows._replace(y=y, single_y=single_y)
@@ -182,9 +182,11 @@ class DeepRKHMRegressor(RegressorMixin, _Estimator):
             **shared,
         )
         squares = np.average(errors**2, axis=0, weights=held.weights)
+        offsets = single_y - np.average(single_y, axis=0, weights=rows.weights)
+        variance = np.average(offsets**2, axis=0, weights=rows.weights)
         attributes["held_out_scores_"] = {
             "rmse": float(np.sqrt(np.mean(squares * targets.scale.ravel() ** 2))),
-            "r2": float(np.mean(1 - squares / np.maximum(np.var(single_y, axis=0), 1e-12))),
+            "r2": float(np.mean(1 - squares / np.where(variance > 1e-20, variance, np.inf))),
         }
         return self._keep(X, model_=model, ignored_rows_=given.kept[rows.ignored], **attributes)
 

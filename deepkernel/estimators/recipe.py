@@ -123,9 +123,9 @@ class Recipe:
         rows, outputs = len(data.X), data.y.shape[1] if data.log_shares is None else 1
         # Many rows of targets can tell the columns that need steps from those that do not.
         variation = 2 if rows > SMALL_DATA and data.log_shares is None else 0.6
-        weights = self.norm_weight / (2 * rows * outputs), variation / math.sqrt(rows)
+        norm = np.array(self.norm_weight / (2 * rows * outputs))
         pf = regularizers.PerronFrobenius(self.pf_weight, subsample=64) if self.pf_weight else None
-        return _Objective(data.log_shares, *map(np.array, weights), pf)
+        return _Objective(data.log_shares, norm, np.array(variation / math.sqrt(rows)), pf)
 
 
 class _Objective(eqx.Module):

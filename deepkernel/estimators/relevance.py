@@ -46,5 +46,7 @@ def _squared_changes(
     count, before = sources.max() + 1, outputs(X)
     parts = np.array_split(np.arange(count), math.ceil(count * len(X) / _PROBES))
     mixed = (np.where(sources == some[:, None, None], other, X) for some in parts)
-    changes = (outputs(np.vstack(x)).reshape(len(x), *before.shape) - before for x in mixed)
+    changes = (
+        outputs(x.reshape(-1, X.shape[1])).reshape(len(x), *before.shape) - before for x in mixed
+    )
     return np.concatenate([np.mean(x**2, axis=(1, 2), dtype=float) for x in changes])

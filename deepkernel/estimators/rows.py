@@ -1,5 +1,6 @@
 """The rows that an estimator learns from, and which of them are held out together."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,7 +10,9 @@ from ..models import Scaler
 from .copies import first_rows, group_copies, group_means, sorted_rows
 from .tails import evening_warp, stray_targets
 
-_MOST_COUNTED = 2**20  # rows that whole weights may stand for
+_MOST_COUNTED = 2**21  # cells that whole weights are written out as
+_ROWS_PER_LEVEL = 4  # more than the copies of a row that has a name
+_LEAST_WEIGHT = 1e-12  # whose inverse is still a number in float32
 _FOLDS, _ROWS_PER_FOLD = 10, 2500
 
 
@@ -32,15 +35,16 @@ class TrainingRows(NamedTuple):
         groups: np.ndarray | None = None,
         *,
         has_strays: bool,
-        are_levels: bool = False,
+        categories: Sequence[int] = (),
     ) -> Self:
         """The same rows give the same result in any order, and as copies or as whole weights."""
         labels = np.zeros(len(X)) if groups is None else groups
         kinds = sorted_rows(np.column_stack([np.nan_to_num(X, nan=np.inf), y, labels]))
-        rows, weights = _counted(kinds, np.ones(len(X)) if weights is None else weights)
+        weights = np.ones(len(X)) if weights is None else weights
+        rows, weights = _counted(kinds, weights, _MOST_COUNTED // max(32, X.shape[1]))
         X, y, labels = X[rows], y[rows], labels[rows]
         even = _evened(X)
-        copies = np.arange(len(X)) if are_levels else group_copies(even, y)
+        copies = np.arange(len(X)) if _are_levels(X, categories) else group_copies(even, y)
         copies = copies if groups is None else sorted_rows(np.column_stack([copies, labels]))
         is_stray = _strays(even, y, copies) if has_strays else np.zeros(len(X), bool)
         ignored = np.flatnonzero(np.isin(kinds, kinds[rows[is_stray]]))
@@ -50,10 +54,17 @@ class TrainingRows(NamedTuple):
         single, totals = kept[race[first_rows(copies[race])]], np.bincount(copies, weights)
         means, groups = group_means(y[kept], copies, weights), groups if groups is None else labels
         own = None if groups is None else groups[single]
-        return cls(X[single], means, y[single], totals / totals.mean(), own, ignored)
+        return cls(
+            X[single],
+            means,
+            y[single],
+            np.maximum(totals / totals.mean(), _LEAST_WEIGHT),
+            own,
+            ignored,
+        )
 
     def taken(self, rows: np.ndarray) -> Self:
-        return type(self)(*(x if x is None else x[rows] for x in self[:-1]), self.ignored)
+        return self._make([*(x if x is None else x[rows] for x in self[:-1]), self.ignored])
 
     def folds(self, least: int, rng: np.random.Generator) -> Int[np.ndarray, " n"]:
         """Each row's. Whole groups are dealt out, or else rows in the order of their targets."""
@@ -68,13 +79,25 @@ class TrainingRows(NamedTuple):
         return rounds.ravel()[ranks]
 
 
-def _counted(kinds: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows in the order of their kinds, and their weights. Whole weights count as copies."""
+def _counted(kinds: np.ndarray, weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Rows in the order of their kinds, and their weights. Whole weights count as copies.
+
+    Not in a table that has copies of its own: had its weights been counts, it would have none.
+    """
     totals, counts = np.bincount(kinds, weights), np.bincount(kinds)
-    if np.all(totals % 1 == 0) and totals.sum() <= max(_MOST_COUNTED, len(kinds)):
-        counts = totals.astype(int)
-        counts //= np.gcd.reduce(counts)
+    if counts.max() == 1 and np.all(totals % 1 == 0):
+        counts = np.ceil(totals * min(1, most / totals.sum())).astype(int)
+    counts //= np.gcd.reduce(counts)
     return first_rows(kinds).repeat(counts), (totals / totals.max() / counts).repeat(counts)
+
+
+def _are_levels(X: np.ndarray, categories: Sequence[int]) -> bool:
+    """Whether one category's levels make the rows, as a product does with its brand and price."""
+    if not categories:
+        return False
+    distinct = sorted_rows(np.nan_to_num(X, nan=np.inf)).max() + 1
+    are_common = X.shape[1] == 1 or len(X) >= _ROWS_PER_LEVEL * distinct
+    return bool(are_common and any(len(np.unique(X[:, at])) == distinct for at in categories))
 
 
 def _evened(X: np.ndarray) -> np.ndarray:

@@ -76,6 +76,16 @@ def test_whole_weights_are_copies_in_any_order(rng):
     assert_close(weights, counts[np.argsort(X[:, 0])] / counts.mean(), 1e-12)
 
 
+def test_weights_and_categories_do_not_mislead_the_search_for_copies(rng):
+    bits, weights = 1.0 * rng.integers(2, size=(120, 8)), 1.0 * rng.integers(1, 7, size=120)
+    assert len(TrainingRows.of(bits[:, :7], bits[:, 7:], weights, has_strays=False).X) == 120
+    product = 1.0 * rng.integers(40, size=500)
+    with_brand = np.c_[product, product % 4], y[:, None]
+    assert len(TrainingRows.of(*with_brand, has_strays=False, categories=[0]).X) == 500
+    named = np.tile(np.c_[np.arange(500), X], (2, 1)), np.tile(y, 2)[:, None]
+    assert len(TrainingRows.of(*named, has_strays=False, categories=[0]).X) == 500
+
+
 def test_strays_are_told_from_heavy_tails_and_rare_peaks(rng):
     neighbors = sorted(np.argsort(np.linalg.norm(X - X[0], axis=1))[:3].tolist())
     cases = [([3], 9999), ([499], -50), (list(range(100)), -500), (neighbors, -999)]

@@ -34,6 +34,7 @@ def cells(values):
         (["b", None, "a", "b"], Categories, [2, 0, 1, 2]),
         (["01234", "20095", "01234"], Categories, [0, 1, 0]),
         (pd.Categorical([10, 2, 10]), Categories, [0, 1, 0]),
+        (pd.Categorical(["1.1", "1.10", "2"]), Categories, [0, 1, 2]),
     ],
 )
 def test_each_kind_of_column_is_read(values, kind, codes):
@@ -61,7 +62,8 @@ def test_a_levels_mean_target_leaves_out_its_own_fold(rng):
     column = Categories.of(own := cells([f"level {level}" for level in levels]))
     features = column.fitted(column.codes(own), Examples(y, np.ones(300), folds, 8))[1]
     others = (levels[:, None] == levels) & (folds[:, None] != folds)
-    assert_close(features[:, 8], others @ y[:, 0] / (others.sum(axis=1) + 10), 1e-9)
+    is_flagged = features[:, :8].any(axis=1)
+    assert_close(features[:, 8], ~is_flagged * (others @ y[:, 0]) / (others.sum(axis=1) + 10), 1e-9)
 
 
 def shops(rows, seed):
@@ -92,6 +94,14 @@ def test_frames_with_every_kind_of_column(path):
     np.testing.assert_array_equal(dk.load(path).predict(typed[:, ::-1]), expected)
     unseen = pd.DataFrame(new).assign(shop="a new one")
     assert 0.8 < np.sqrt(np.mean((model.predict(unseen) - y_new) ** 2)) < 1.2  # the shops' spread
+
+
+@pytest.mark.slow
+def test_many_levels_do_not_give_away_held_out_targets(rng):
+    X = pd.DataFrame(
+        {"a": [f"level {x}" for x in rng.integers(75, size=490)], "b": rng.random(490)}
+    )
+    assert DeepRKHMRegressor(**QUICK).fit(X, rng.normal(size=490)).held_out_scores_["r2"] < 0.2
 
 
 @pytest.mark.slow
