@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from ..cells import readings
 from ..datasets.tables import Table
 from ..estimators.columns import Categories, column_for
 from ..estimators.frames import Cells, Frame
@@ -18,7 +19,9 @@ _MOST_CLASSES, _ROWS_PER_CLASS = 20, 5  # for whole numbers to be taken for clas
 def frame_of(table: Table, names: Sequence[str], categories: Sequence[str] = ()) -> Frame:
     def cells(name: str, values: np.ndarray) -> Cells:
         remedy = f"fit with --categories {name!r}"
-        return Cells(values, name, name in categories, table.notation, table.where, remedy)
+        return Cells(
+            values, name, name in categories, table.notation, table.where, remedy, readings
+        )
 
     return Frame(list(map(cells, names, table.cells(names))), tuple(names))
 
@@ -62,7 +65,7 @@ class Roles:
         values = np.unique(self.table.numbers([self.target]))
         most = max(2, min(_MOST_CLASSES, len(cells.values) // _ROWS_PER_CLASS))
         if 1 < len(values) <= most and not (values % 1).any():
-            return "classification", f"the target takes {len(values)} whole values"
+            return "classification", f"the target takes {len(values)} values, all whole"
         return "regression", f"the target takes {len(values):,} numeric values"
 
     def fitted(self, task: Kind, seed: int) -> Any:
@@ -86,7 +89,8 @@ class Roles:
         readings |= {self.weights: "weights", self.groups: "groups", self.target: "target"}
         width = min(32, max(map(len, self.table.names)))
         lines = [
-            f"  {name:<{width}}  {readings.get(name, 'not used')}" for name in self.table.names
+            f"  {name or '(no name)':<{width}}  {readings.get(name, 'not used')}"
+            for name in self.table.names
         ]
         if len(strays := getattr(estimator, "ignored_rows_", [])):
             lines.append(

@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import validate_data
 
 from ..checks import require_no_dates, require_numbers, require_unmasked
-from .columns import Categories
+from .columns import Categories, column_for
 from .encoding import Encoding, as_table
 from .frames import Cells
 from .rows import TrainingRows
@@ -89,6 +89,12 @@ def _numbered_groups(groups: np.ndarray) -> np.ndarray:
 def numeric_targets(y: Any, estimator: BaseEstimator) -> np.ndarray:
     _require_given(y, estimator)
     require_no_dates(y, "y")
+    if np.asarray(y).dtype.kind in "OU" and isinstance(
+        column_for(cells := Cells(np.ravel(y), "y")), Categories
+    ):
+        raise ValueError(
+            f"y holds labels, such as {str(cells.values[0])!r}. Use DeepRKHMClassifier."
+        )
     return _floats(y, "y")
 
 
@@ -100,13 +106,13 @@ def _floats(values: Any, name: str) -> np.ndarray:
 
 def class_labels(y: Any, estimator: BaseEstimator) -> np.ndarray:
     _require_given(y, estimator)
-    y = column_or_1d(y, warn=True)
+    y = column_or_1d(y.to_numpy() if hasattr(y, "to_numpy") else y, warn=True)
     if y.dtype.kind in "Of":
         is_gap = [x is None or (not isinstance(x, str) and str(x) in _NO_LABELS) for x in y]
         if any(is_gap):
             raise ValueError(
-                f"y has no label in row {is_gap.index(True)}, only NaN, inf or None. Drop the row, or "
-                "fill it in."
+                f"y has no label in row {is_gap.index(True)}, only NaN, inf or None. Drop the "
+                "row, or fill it in."
             )
     return y
 

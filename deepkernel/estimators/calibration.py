@@ -6,8 +6,6 @@ import numpy as np
 from jaxtyping import Float
 from scipy import optimize, special
 
-from .predictors import Spread
-
 _INTERVAL = 0.95
 _WEIGHT_PRECISION = 4  # a rare class leaves few rows to judge the terms by
 _LEVELS = 65
@@ -54,16 +52,14 @@ def variance_weights(
     return mix * np.clip(1, low, high if levels[1] < 1 else np.inf)
 
 
-def spread(
-    scores: Float[np.ndarray, "n k"], weights: Weights, floor: np.ndarray, least: np.ndarray
-) -> Spread:
-    """From errors in standard deviations. With few of them, it stays near the normal law."""
+def error_quantiles(scores: Float[np.ndarray, "n k"], weights: Weights) -> tuple[np.ndarray, float]:
+    """A `Spread`'s scores and reach. From few errors, they stay near the normal law's."""
     rows = weights.sum() ** 2 / (weights**2).sum()
     reach = max(1.0, -float(special.ndtri(min(3 / rows, 0.5))))  # three rows lie beyond
     normal = np.linspace(-reach, reach, _LEVELS)
     found = np.column_stack([_quantiles(x, special.ndtr(normal), weights) for x in scores.T])
     trust = rows / (rows + _PRIOR_ROWS)
-    return Spread(trust * found + (1 - trust) * normal[:, None], reach, floor, least)
+    return trust * found + (1 - trust) * normal[:, None], reach
 
 
 def _quantiles(values: np.ndarray, levels: np.ndarray, weights: Weights) -> np.ndarray:

@@ -21,7 +21,7 @@ Features = Float[np.ndarray, "n f"]
 
 _SAMPLED_CELLS = 400
 _STRAY_SHARE, _MANY_VALUES, _FEW_WORDS = 0.05, 20, 3
-_DATE = re.compile(r"\d{1,4}([-/.])\d\d?\1\d{1,4}([ T]\d.*)?")
+_DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[A-Z][a-z]{2})\1\d{1,4}([ T]\d.*)?")
 _PADDED_CODE = re.compile(r"0\d+")
 _DAY, _YEAR = 86_400, 365.2425
 _CROSS_FOLDS = 10
@@ -102,10 +102,11 @@ class Numbers(Column):
 
     def _resembles(self, text: str, notation: Notation) -> bool:
         """Also where it cannot be read as it stands, which must not make it a category."""
-        return notation.is_value(text) or bool(readings(text.strip("$€£¥% ")))
+        return notation.is_value(text) or bool(readings(text.strip("$€£¥%() ")))
 
     def _complaint(self, cells: Cells, row: int) -> str:
-        remedy = readings(str(cells.values[row])) or "Correct the cell, or leave it empty."
+        remedy = cells.advice and cells.advice(str(cells.values[row]))
+        remedy = remedy or "Write it as a plain number, or leave it empty."
         return f"where a finite number is needed. {remedy} For categories, {cells.remedy}."
 
 
@@ -157,10 +158,9 @@ class Categories(Column):
         spellings = {text: _level(text, cells.notation) for text in cells.distinct()[0]}
         uses = collections.Counter(spellings.values())
         # Codes such as 1.1 and 1.10 differ, if the table has both.
-        is_number = cells.notation.exact_number
         levels = sorted(
             {
-                x if uses[x] == 1 or is_number(text) is None else text
+                text if _PADDED_CODE.fullmatch(text) or (uses[x] > 1 and x[-1:].isdigit()) else x
                 for text, x in spellings.items()
             }
         )
@@ -174,11 +174,14 @@ class Categories(Column):
     def reading(self) -> str:
         if not (levels := self.levels):
             return "not used: no value repeats"
-        examples = ", ".join(f"{levels[code]!r:.20}" for code in self.flagged[:3])
+        examples = ", ".join(
+            f"{levels[code]!r:.20}" if levels[code] else "missing" for code in self.flagged[:3]
+        )
         return f"categories, {len(levels):,}: {examples}{', …' if len(levels) > 3 else ''}"
 
     def codes(self, cells: Cells) -> Codes:
         numbers = {level: code for code, level in enumerate(self.levels)}
+        numbers = {_level(x, cells.notation): code for x, code in numbers.items()} | numbers
         texts, index = cells.distinct()
         levels = (x if x in numbers else _level(x, cells.notation) for x in texts)
         return np.array([numbers.get(level, np.nan) for level in levels])[index]
@@ -192,7 +195,7 @@ class Categories(Column):
 
     def fitted(self, codes: Codes, examples: Examples) -> tuple[Self, Features]:
         found, index, counts = np.unique(codes, return_inverse=True, return_counts=True)
-        is_kept, levels = counts > 1, self.levels
+        is_kept, levels = (counts > 1) & ~np.isnan(found), self.levels
         places, count = np.where(is_kept, is_kept.cumsum() - 1, -1)[index], int(is_kept.sum())
         flagged = np.argsort(-counts[is_kept], kind="stable")[: examples.most_flags]
         means, own = np.zeros((count + 1, 0)), np.zeros((len(codes), 0))
@@ -246,14 +249,14 @@ def column_for(cells: Cells) -> Column:
         return Categories.of(cells)
     if cells.values.dtype.kind == "c":
         raise ValueError(f"Complex data not supported: split column {cells.name!r} in two.")
-    kinds = Dates(), Numbers()
+    kinds, unused = (Dates(), Numbers()), Categories.of(cells[:0])
     for kind in kinds:
-        if kind._typed(cells.values[:0]) is not None:
-            return kind
+        if (codes := kind._typed(cells.values)) is not None:
+            return unused if np.isnan(codes).all() else kind
     texts, index = cells.distinct()
     filled = index[~np.array(list(map(is_missing, texts)), bool)[index]]
     if len(filled) == 0:
-        return Numbers()
+        return unused
     sampled, counts = np.unique(filled[:: -(-len(filled) // _SAMPLED_CELLS)], return_counts=True)
     sample = [texts[number] for number in sampled]
     for kind in () if any(map(_PADDED_CODE.fullmatch, sample)) else kinds:

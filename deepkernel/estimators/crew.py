@@ -1,8 +1,8 @@
 """Jobs side by side, under one progress bar. One network's steps cannot fill two cores."""
 
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,16 @@ class Crew:
     def advance(self, steps: int) -> None:
         with self.bar.get_lock():
             self.bar.update(steps)
+
+
+def results(jobs: Sequence[Future]) -> list[Any]:
+    """In short waits, since once Polars is imported, Ctrl-C no longer ends a long one."""
+    while True:
+        done, pending = wait(jobs, 0.1, FIRST_EXCEPTION)
+        if not pending:
+            return [job.result() for job in jobs]
+        for job in done:
+            job.result()  # which raises its error
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from ..printing import Printable
-from .columns import Column, Examples, column_for
+from .columns import Column, Examples, Numbers, column_for
 from .frames import Frame
 
 _MOST_DENSE = 1024  # columns of a sparse matrix
@@ -69,6 +69,11 @@ class Encoding(Printable):
     def by_given_column(self, amounts: Float[np.ndarray, " columns"]) -> np.ndarray:
         amounts = np.pad(amounts, (0, len(self.columns) - len(amounts)))  # unused last columns
         return amounts if self.projection is None else self.projection**2 @ amounts
+
+    def where_complete(self, amounts: np.ndarray) -> Float[np.ndarray, " columns"]:
+        """Those of the numeric columns that had no gap in training, and 0 for the others."""
+        amounts = np.pad(amounts, (0, len(self.columns) - len(amounts)))
+        return amounts * [isinstance(x, Numbers) and not x.gaps for x in self.columns]
 
     def _frame(self, table: Any) -> Frame:
         if self.projection is not None:

@@ -20,7 +20,7 @@ from .blend import ExactLayer, Ranks
 _TUNING_ROWS, _ENOUGH_ROWS = 640, 400
 _EVALUATIONS = 25
 _SPREAD_PRIOR = 0.25  # precision of the log lengthscales around their mean
-_LEAST_NOISE = 3e-5  # of the variance; in float32 a factor needs it
+_LEAST_NOISE = 3e-5  # of the variance; with less, predictions in float32 would be noisy
 
 
 class Family(NamedTuple):
@@ -137,7 +137,8 @@ def exact_layer(
         ranks, sources = Ranks.from_data(X), np.zeros(X.shape[1], int)
         process = Process(ROUGH, ranks.apply(X).astype(X.dtype), y, weights, sources)
     else:
-        ranks, process = None, Process(SMOOTH, X, y, weights, sources)
+        # Its Gram matrix is so near to singular that float32 would spoil the coefficients.
+        ranks, process = None, Process(SMOOTH, X.astype(float), y, weights, sources)
     everything = np.arange(len(process.X))
     spare = np.delete(everything, np.concatenate(held))
     # Many lengthscales would overfit the held-out rows. Two numbers cannot.

@@ -1,7 +1,6 @@
 """The members of a blend, each fitted without some rows that it is then weighed on."""
 
 import dataclasses
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ from scipy import special
 
 from ..models import DeepRKHM
 from .blend import Estimates, ExactLayer, Member, outputs_and_views
-from .crew import Crew
+from .crew import Crew, results
 from .exact import exact_layer
 from .kriging import LocalKriging
 from .recipe import SMALL_DATA, Data, Recipe
@@ -61,11 +60,11 @@ def fit_members(
     runs += [crew.start(_run, *job) for job in jobs[1:]]
     fitted = [
         crew.start(_member, network, data, targets, rows, held_rows)
-        for network, rows, held_rows in zip(_best(runs), kept, held, strict=True)
+        for network, rows, held_rows in zip(_best(results(runs)), kept, held, strict=True)
     ]
-    members, each = zip(*(member.result() for member in fitted), strict=True)
+    members, each = zip(*results(fitted), strict=True)
     estimates = jax.tree.map(lambda *parts: np.concatenate(parts, dtype=float), *each)
-    layers = [job.result() for job in exact]
+    layers = results(exact)
     means = [np.concatenate([x[:_MOST_HELD] for x in parts]) for _, parts in layers]
     exact = tuple(layer for layer, _ in layers)
     return Fitted(members, exact, np.concatenate(held), estimates.with_means(means))
@@ -115,9 +114,8 @@ def _loss(outputs: np.ndarray, data: Data) -> float:
     return float(by_row @ data.weights)
 
 
-def _best(jobs: list[Future]) -> list[DeepRKHM]:
+def _best(runs: list[_Run]) -> list[DeepRKHM]:
     """All from one step, since the rows that one member holds out are too few to tell the best."""
-    runs: list[_Run] = [job.result() for job in jobs]
     best = np.argmin([sum(losses) for losses in zip(*(run.losses for run in runs), strict=False)])
     return [run.networks[best] for run in runs]
 

@@ -19,7 +19,8 @@ class Cells:
     is_category: bool = False  # as its owner declared
     notation: Notation = dataclasses.field(default_factory=Notation)
     place: Callable[[int], str] = "X, row {}".format
-    remedy: str = 'give the column the dtype "category"'
+    remedy: str = 'fit with the dtype "category"'
+    advice: Callable[[str], str] | None = None  # on how to read a cell as a number
     rows: Any = None  # the table's own, once some have been taken
 
     def __getitem__(self, rows: Any) -> Self:
@@ -89,6 +90,7 @@ def _matrix(X: Any) -> np.ndarray:
     if matrix.ndim != 2:
         raise ValueError(
             f"X must be a table of rows and columns; got shape {matrix.shape}. Reshape your data: "
-            "X.reshape(-1, 1) is one column, and X.reshape(1, -1) is one row."
+            "X.reshape(-1, 1) is one column, and X.reshape(1, -1) is one row. Collect a lazy "
+            "frame, and make a frame of records."
         )
     return matrix

@@ -19,7 +19,7 @@ from .blend import Blend
 from .crew import crew
 from .encoding import Encoding, as_table
 from .fitting import Fitted, fit_members
-from .predictors import BlendClassifier, BlendRegressor, variance_terms
+from .predictors import BlendClassifier, BlendRegressor, Spread, variance_terms
 from .recipe import Data, Recipe
 from .relevance import sensitivities
 from .rows import TrainingRows
@@ -173,12 +173,17 @@ class DeepRKHMRegressor(RegressorMixin, _Estimator):
         pairs = zip(terms.swapaxes(0, 1), errors.T, strict=True)
         variances = np.stack([calibration.variance_weights(*x, held.weights) for x in pairs])
         scores = errors / np.sqrt((terms * variances).sum(axis=-1))
+        # A column's median is off by half as much, in the square, as another row's cell is.
+        probed = attributes["_pf_rows"], attributes["_sources"]
+        gaps = shared["encoding"].where_complete(
+            sensitivities([fitted.members[0].network], *probed) / 2
+        )
         model = BlendRegressor(
             Blend(fitted.members, weights, fitted.exact),
             targets=targets,
             variance_weights=variances,
             reach=np.array(max(np.quantile(fitted.estimates.distances[:, 0], 0.99), 1e-3)),
-            spread=calibration.spread(scores, held.weights, floor, least),
+            spread=Spread(*calibration.error_quantiles(scores, held.weights), floor, least, gaps),
             **shared,
         )
         squares = np.average(errors**2, axis=0, weights=held.weights)

@@ -49,6 +49,7 @@ class Spread(eqx.Module):
     reach: float  # the outermost of those
     floor: Float[np.ndarray, " k"]  # 0 for a target that was never negative, and else −∞
     least: Float[np.ndarray, " k"]  # the least standardized target
+    gap_variances: Float[np.ndarray, " columns"]  # what a gap adds where training had none
 
     def quantiles(self, normal: np.ndarray) -> Float[np.ndarray, "k levels"]:
         """At these quantiles of the normal law. Past the held-out rows, tails are exponential."""
@@ -73,7 +74,16 @@ class BlendRegressor(TablePredictor):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The targets, and with `return_std` also the standard deviation of their errors."""
-        return self._in_blocks(lambda inputs: self._moments(inputs, return_std), X)
+        moments = self._in_blocks(lambda inputs: self._moments(inputs, return_std), X)
+        if not return_std or (spread := self.spread) is None or (encoding := self.encoding) is None:
+            return moments
+        assert self.targets is not None
+        added = chunks.in_chunks(
+            lambda rows: np.isnan(encoding.codes(rows)) @ spread.gap_variances,
+            encoding.table(X, self.columns),
+            self._block_rows,
+        )
+        return moments[0], np.hypot(moments[1], np.multiply.outer(added**0.5, self.targets.scale))
 
     def predict_quantiles(self, X: Any, quantiles: Any) -> np.ndarray:
         """The targets' quantiles, for a list of levels along a last axis."""
@@ -98,8 +108,11 @@ class BlendRegressor(TablePredictor):
     def _moments(self, inputs: np.ndarray, return_std: bool) -> Any:
         assert self.targets is not None
         mean, estimates = self.model.estimate(inputs)
+        answer = self.targets.invert(mean)
+        if self.spread is not None:
+            answer = np.maximum(answer, self.spread.floor)
         if not return_std:
-            return self.targets.invert(mean)
+            return answer
         terms = estimates.variances
         if self.spread is not None:
             terms = variance_terms(mean, estimates, self.spread.least)
@@ -107,8 +120,7 @@ class BlendRegressor(TablePredictor):
         # Beyond the held-out rows, errors grow as a smooth function's do, up to the targets' own.
         growth = np.maximum(estimates.distances[:, :1] / self.reach, 1) ** 4
         variance = np.minimum(variance * growth, np.maximum(variance, 1))
-        mean = self.targets.invert(mean)
-        return mean, np.sqrt(variance).reshape(mean.shape) * self.targets.scale
+        return answer, np.sqrt(variance).reshape(answer.shape) * self.targets.scale
 
 
 class BlendClassifier(TablePredictor):

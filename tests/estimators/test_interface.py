@@ -50,6 +50,12 @@ def test_the_regressor_is_accurate_and_calibrated_in_the_datas_units(regressor):
     np.testing.assert_allclose(far[0], table(400, seed=0)[2].std(axis=0))
 
 
+def test_intervals_allow_for_a_gap_where_training_had_none(regressor):
+    X, _, y = table(500, seed=2)
+    lower, upper = regressor.predict_interval(X.assign(tiny=np.nan), 0.9)
+    assert np.all(np.mean((lower < y) & (y < upper), axis=0) > 0.8)
+
+
 def test_a_regressor_survives_pickle_and_save(regressor, tmp_path):
     X = table(9, seed=2)[0]
     dk.save(tmp_path / "model", regressor)
@@ -74,9 +80,16 @@ def test_pf_norms_are_the_networks(regressor):
 
 
 def test_importances_follow_the_columns_that_matter(regressor):
-    time, tiny, idle = regressor.feature_importances_
-    # Of the two targets' variances, sin(3u) explains 0.61, and the second column 0.39 and 0.79.
-    np.testing.assert_allclose([time, tiny, idle], [0.34, 0.66, 0], atol=0.05)
+    u = (regressor.model_.inputs.invert(regressor._pf_rows.astype(float)) - [1.7e9, 0, 0]) / [
+        30,
+        1e-6,
+        1,
+    ]
+    other, variances = np.roll(u, 1, axis=0), table(400, seed=0)[2].var(axis=0)
+    time = np.mean((np.sin(3 * u[:, 0]) - np.sin(3 * other[:, 0])) ** 2) / variances[0]
+    tiny = np.mean((u[:, 1] - other[:, 1]) ** 2) * ([1, 1e6] / variances).sum()
+    expected = np.array([time, tiny, 0]) / (time + tiny)
+    np.testing.assert_allclose(regressor.feature_importances_, expected, atol=0.05)
 
 
 def test_threads_predict_side_by_side(regressor):

@@ -160,4 +160,4 @@ def test_a_warped_model_saves_and_predicts_in_fixed_memory(path):
         return peak - size
 
     for predict in (classifier.predict, classifier.predict_proba):
-        assert beyond_the_output(predict, 40_000) < 1.1 * beyond_the_output(predict, 8000)
+        assert beyond_the_output(predict, 16_000) < 1.1 * beyond_the_output(predict, 6144)

@@ -33,6 +33,7 @@ def cells(values):
         (pd.to_datetime(["1970-01-01 02:00"]).tz_localize("Etc/GMT-1"), Dates, [3600]),
         (["b", None, "a", "b"], Categories, [2, 0, 1, 2]),
         (["01234", "20095", "01234"], Categories, [0, 1, 0]),
+        ([np.nan, np.nan], Categories, [np.nan, np.nan]),
         (pd.Categorical([10, 2, 10]), Categories, [0, 1, 0]),
         (pd.Categorical(["1.1", "1.10", "2"]), Categories, [0, 1, 2]),
     ],
@@ -47,7 +48,8 @@ def test_each_kind_of_column_is_read(values, kind, codes):
     ("others", "stray", "message"),
     [
         ("{}", "twelve", "a finite number"),
-        ("{}", "1,200", 'thousands = ","'),
+        ("{}", "1,200", "a plain number"),
+        ("2026-01-{:02}", "03-Apr-26", "a date"),
         ("2026-01-{:02}", "03/04/2026", "a date"),
     ],
 )
