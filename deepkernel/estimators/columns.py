@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import json
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple, Self
@@ -21,7 +22,10 @@ Features = Float[np.ndarray, "n f"]
 
 _SAMPLED_CELLS = 400
 _STRAY_SHARE, _MANY_VALUES, _FEW_WORDS = 0.05, 20, 3
-_DATE = re.compile(r"\d{1,4}([-/.])(\d\d?|[A-Z][a-z]{2})\1\d{1,4}([ T]\d.*)?")
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE = re.compile(
+    rf"(\d{{1,4}}([-/. ])(\d\d?(?! )|{_MONTH})\2\d{{1,4}}|{_MONTH} \d\d?,? \d{{4}})([ T]\d.*)?"
+)
 _PADDED_CODE = re.compile(r"0\d+")
 _DAY, _YEAR = 86_400, 365.2425
 _CROSS_FOLDS = 10
@@ -236,7 +240,7 @@ def _level(text: str, notation: Notation) -> str:
         return ""
     if (number := notation.exact_number(text)) is not None:
         return f"{number.normalize():f}" if abs(number.adjusted()) < 28 else text
-    return text.lower() if notation.is_value(text) else text
+    return text.lower() if notation.is_value(text) else unicodedata.normalize("NFC", text)
 
 
 def _packed(levels: list[str]) -> np.ndarray:

@@ -32,6 +32,7 @@ def cells(values):
         (["1970-01-02", None, "1970-01-01T01:00+01:00"], Dates, [86_400, np.nan, 0]),
         (pd.to_datetime(["1970-01-01 02:00"]).tz_localize("Etc/GMT-1"), Dates, [3600]),
         (["b", None, "a", "b"], Categories, [2, 0, 1, 2]),
+        (["Zu\u0308rich", "Z\u00fcrich"], Categories, [0, 0]),
         (["01234", "20095", "01234"], Categories, [0, 1, 0]),
         ([np.nan, np.nan], Categories, [np.nan, np.nan]),
         (pd.Categorical([10, 2, 10]), Categories, [0, 1, 0]),
@@ -49,7 +50,7 @@ def test_each_kind_of_column_is_read(values, kind, codes):
     [
         ("{}", "twelve", "a finite number"),
         ("{}", "1,200", "a plain number"),
-        ("2026-01-{:02}", "03-Apr-26", "a date"),
+        ("2026-01-{:02}", "3 April 2026", "a date"),
         ("2026-01-{:02}", "03/04/2026", "a date"),
     ],
 )
