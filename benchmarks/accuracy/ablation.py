@@ -55,7 +55,8 @@ def loss(model, trained, test, left_out=()):
             known[:, 0], held.y[:, 0], start / start.sum(), held.weights
         )
         return uci.rmse(model.targets.invert(new @ weights), y)
-    start, log_shares = np.eye(is_used.sum())[0], np.log(held.y.mean(axis=0))
+    start = calibration.logit_start(trained.fitted.is_correction[is_used])
+    log_shares = np.log(held.y.mean(axis=0))
     weights, biases = calibration.logit_weights(known, held.y, start, log_shares, held.weights)
     return -special.log_softmax(new @ weights + biases, axis=1)[y[:, None] == model.labels].mean()
 

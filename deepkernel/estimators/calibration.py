@@ -69,6 +69,13 @@ def _quantiles(values: np.ndarray, levels: np.ndarray, weights: Weights) -> np.n
     return np.interp(levels, places, values[order])
 
 
+def logit_start(is_correction: np.ndarray) -> Float[np.ndarray, " terms"]:
+    """The network's logits count half beside a GP's standardized shares, which are smaller."""
+    start = 1.0 * ~is_correction
+    start[0] /= start.sum()
+    return start
+
+
 def logit_weights(
     terms: Float[np.ndarray, "n classes terms"],
     one_hot: Float[np.ndarray, "n classes"],

@@ -130,15 +130,18 @@ def exact_layer(
 ) -> tuple[ExactLayer, list[np.ndarray]]:
     """A layer, and its predictions for each of the `held` sets of rows from the other rows.
 
-    It is smooth, with a lengthscale for each source. Without `sources`, which suits classes, it is
-    rough, with a single lengthscale, and sees the inputs' ranks.
+    It is smooth, with a lengthscale for each source. Without `sources`, which suits classes, it has
+    a single lengthscale, and is rough and on the inputs' ranks if that is likelier.
     """
+    own = np.zeros(X.shape[1], int) if sources is None else sources
+    # Its Gram matrix is so near to singular that float32 would spoil the coefficients.
+    process, ranks = Process(SMOOTH, X.astype(float), y, weights, own), None
     if sources is None:
-        ranks, sources = Ranks.from_data(X), np.zeros(X.shape[1], int)
-        process = Process(ROUGH, ranks.apply(X).astype(X.dtype), y, weights, sources)
-    else:
-        # Its Gram matrix is so near to singular that float32 would spoil the coefficients.
-        ranks, process = None, Process(SMOOTH, X.astype(float), y, weights, sources)
+        ranking = Ranks.from_data(X)
+        rough = Process(ROUGH, ranking.apply(X).astype(X.dtype), y, weights, own)
+        trials = (x.on(slice(_TUNING_ROWS)) for x in (rough, process))
+        if np.argmin([trial.cost(trial.tuned())[0] for trial in trials]) == 0:
+            process, ranks = rough, ranking
     everything = np.arange(len(process.X))
     spare = np.delete(everything, np.concatenate(held))
     # Many lengthscales would overfit the held-out rows. Two numbers cannot.

@@ -259,7 +259,7 @@ class DeepRKHMClassifier(ClassifierMixin, _Estimator):
         fitted, held, shared, attributes = self._trained(given, encoding, rows, log_shares)
         terms = fitted.estimates.means
         weights, biases = calibration.logit_weights(
-            terms, held.y, np.eye(terms.shape[2])[0], log_shares, held.weights
+            terms, held.y, calibration.logit_start(fitted.is_correction), log_shares, held.weights
         )
         # Weighting a class multiplies its odds, so no training has to know of it.
         model = BlendClassifier(
