@@ -78,7 +78,7 @@ def shops(rows, seed):
     columns = {
         "size": [None if gap else x for gap, x in zip(is_gap, size.tolist(), strict=True)],
         "shop": [f"shop {number}" for number in shop],
-        "day": (np.datetime64("2024-01-01") + day).tolist(),
+        "day": (np.datetime64("2024-01-01") + day.astype("m8[D]")).tolist(),
         "open": is_open.tolist(),
         "color": color.tolist(),
     }

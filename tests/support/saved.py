@@ -88,7 +88,7 @@ def estimator(cls, y):
 
 def mixed(X):
     """Numbers with gaps, categories and dates."""
-    days = np.datetime64("2026-01-01") + (100 * X[:, 2]).astype(int)
+    days = np.datetime64("2026-01-01") + (100 * X[:, 2]).astype(int).astype("m8[D]")
     cells = np.where(X[:, 0] > 0.5, np.nan, X[:, 0]), np.where(X[:, 1] > 0, "a", "b"), days
     return np.column_stack([x.astype(str) for x in cells])
 
