@@ -69,9 +69,8 @@ class Roles:
         return "regression", f"the target takes {len(values):,} numeric values"
 
     def fitted(self, task: Kind, seed: int) -> Any:
-        from ..estimators import (
-            interface,
-        )  # scikit-learn is slow to import, and `predict` needs none
+        # scikit-learn is slow to import, and `predict` needs none of it.
+        from ..estimators import interface
 
         table, more = self.table, {}
         if self.weights is not None:
@@ -85,11 +84,11 @@ class Roles:
         return kind(random_state=seed).fit(frame_of(table, self.inputs, self.categories), y, **more)
 
     def report(self, estimator: Any) -> list[str]:
-        readings = dict(zip(self.inputs, estimator.model_.readings, strict=True))
-        readings |= {self.weights: "weights", self.groups: "groups", self.target: "target"}
+        uses = dict(zip(self.inputs, estimator.model_.readings, strict=True))
+        uses |= {self.weights: "weights", self.groups: "groups", self.target: "target"}
         width = min(32, max(map(len, self.table.names)))
         lines = [
-            f"  {name or '(no name)':<{width}}  {readings.get(name, 'not used')}"
+            f"  {name or '(no name)':<{width}}  {uses.get(name, 'not used')}"
             for name in self.table.names
         ]
         if len(strays := getattr(estimator, "ignored_rows_", [])):

@@ -67,13 +67,17 @@ class Encoding(Printable):
         return type(self)(columns, self.projection), *_joined(list(parts))
 
     def by_given_column(self, amounts: Float[np.ndarray, " columns"]) -> np.ndarray:
-        amounts = np.pad(amounts, (0, len(self.columns) - len(amounts)))  # unused last columns
+        amounts = self._for_all_columns(amounts)
         return amounts if self.projection is None else self.projection**2 @ amounts
 
     def where_complete(self, amounts: np.ndarray) -> Float[np.ndarray, " columns"]:
         """Those of the numeric columns that had no gap in training, and 0 for the others."""
-        amounts = np.pad(amounts, (0, len(self.columns) - len(amounts)))
-        return amounts * [isinstance(x, Numbers) and not x.gaps for x in self.columns]
+        is_complete = [isinstance(x, Numbers) and not x.gaps for x in self.columns]
+        return self._for_all_columns(amounts) * is_complete
+
+    def _for_all_columns(self, amounts: np.ndarray) -> np.ndarray:
+        """Unused columns at the end are the source of no feature, and so have no amount."""
+        return np.pad(amounts, (0, len(self.columns) - len(amounts)))
 
     def _frame(self, table: Any) -> Frame:
         if self.projection is not None:

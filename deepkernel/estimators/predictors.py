@@ -74,13 +74,15 @@ class BlendRegressor(TablePredictor):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The targets, and with `return_std` also the standard deviation of their errors."""
+        if self.encoding is not None:
+            X = self.encoding.table(X, self.columns)  # once for both passes
         moments = self._in_blocks(lambda inputs: self._moments(inputs, return_std), X)
         if not return_std or (spread := self.spread) is None or (encoding := self.encoding) is None:
             return moments
         assert self.targets is not None
         added = chunks.in_chunks(
             lambda rows: np.isnan(encoding.codes(rows)) @ spread.gap_variances,
-            encoding.table(X, self.columns),
+            X,
             self._block_rows,
         )
         return moments[0], np.hypot(moments[1], np.multiply.outer(added**0.5, self.targets.scale))

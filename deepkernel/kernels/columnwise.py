@@ -1,7 +1,7 @@
 """One kernel for each column."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -48,17 +48,19 @@ class Columnwise(StructuredKernel):
         return self._with(kernel=copies, _copies=X.shape[1])
 
     def _operator(self, X: Array, Z: Array | None) -> Gram:
-        columns = self._columns(X), None if Z is None else self._columns(Z)
-        grams = self._each(lambda kernel, X, Z: kernel._gram(X, Z), columns)
+        grams = self._grams(self._columns(X), None if Z is None else self._columns(Z))
         basis = Coordinates((len(grams),), 1)
         return Blocks.of((grams[:, :, None, :, None],), basis, not jnp.iscomplexobj(grams))
 
-    def _each(self, function: Callable[..., Array], columns: Any) -> Array:
+    def _grams(self, X: Array, Z: Array | None) -> Array:
+        """One for each column, which both have along their first axis."""
         if isinstance(self.kernel, tuple):
-            rows = ([x if x is None else x[a] for x in columns] for a in range(len(self.kernel)))
-            return jnp.stack([function(k, *row) for k, row in zip(self.kernel, rows, strict=True)])
+            pairs = enumerate(self.kernel)
+            return jnp.stack([k._gram(X[a], None if Z is None else Z[a]) for a, k in pairs])
         axis = None if self._copies is None else eqx.if_array(0)
-        return eqx.filter_vmap(function, in_axes=(axis, 0, 0))(self.kernel, *columns)
+        return eqx.filter_vmap(lambda k, X, Z: k._gram(X, Z), in_axes=(axis, 0, 0))(
+            self.kernel, X, Z
+        )
 
     def _columns(self, X: Array) -> Array:
         count = len(self.kernel) if isinstance(self.kernel, tuple) else self._copies
